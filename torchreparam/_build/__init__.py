@@ -1,0 +1,12 @@
+"""Find, build, cache and load a native extension.
+
+`recipe` says what to build and `toolchain` with what. `cache` holds the results, and `loader`
+reads them. On a miss, `builder` runs the script `child` in a process of its own.
+"""
+
+from .cache import cache_folder
+from .errors import BuildError
+from .loader import load
+from .recipe import Recipe, cpu_recipe
+
+__all__ = ["BuildError", "Recipe", "cache_folder", "cpu_recipe", "load"]

@@ -1,0 +1,138 @@
+"""Fill one cache entry: one process at a time, each build in a folder and a process of its own."""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import cache
+from .errors import BuildError
+from .progress import Progress, say
+from .recipe import CHILD_SCRIPT, Recipe
+from .toolchain import find_ninja, find_python
+
+_FAILURE_LOG = "failure.log"
+# Long enough to spare a batch of jobs the wait, and finite so that a passing cause heals itself.
+_FAILURE_LIFETIME_SECONDS = 24 * 60 * 60
+_POLL_SECONDS = 0.1
+_HOW_TO_SKIP = "TORCHREPARAM_BACKEND=torch skips this and uses plain torch."
+
+
+@contextlib.contextmanager
+def build(recipe: Recipe, compiler: Path, entry: Path, *, retry: bool) -> Iterator[Path]:
+    """Give the path of the library, which is good until the block ends."""
+    failure_log = entry / _FAILURE_LOG
+    # Even a retry accepts a failure that came while it waited, or n processes would fail in turn.
+    forgiven = _failure_time(failure_log) if retry else None
+    with _lock(entry):
+        if library := cache.intact_library(entry):
+            yield library
+            return
+        if _failure_time(failure_log) not in (None, forgiven):
+            raise _failure(failure_log)
+
+        with tempfile.TemporaryDirectory(
+            prefix="build-", dir=entry, ignore_cleanup_errors=True
+        ) as folder:
+            log, built = Path(folder, "build.log"), Path(folder, f"{recipe.name}.so")
+            status = _run_child(recipe, compiler, log)
+            if status in (-signal.SIGKILL, -signal.SIGTERM):
+                raise BuildError(
+                    f"The build was stopped by {signal.Signals(-status).name}. If memory ran "
+                    "out, set MAX_JOBS=1. Run `python -m torchreparam` to try again."
+                )
+            if status != 0:
+                raise _failure(log.replace(failure_log))
+            failure_log.unlink(missing_ok=True)
+            # Sources that were edited during the build may not be the ones that the key names.
+            yield cache.publish(built, entry) if recipe.key(compiler) == entry.name else built
+
+
+@contextlib.contextmanager
+def _lock(entry: Path) -> Iterator[None]:
+    """The system drops this lock when its holder dies, so a killed build blocks nobody."""
+    with contextlib.ExitStack() as stack:
+        # Where there are no locks, each process builds for itself: wasteful, but still right.
+        with contextlib.suppress(OSError):
+            file = stack.enter_context(open(entry / "lock", "a"))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                say(f"waiting for another process to build the kernels. {_HOW_TO_SKIP}")
+                fcntl.flock(file, fcntl.LOCK_EX)
+            # Closing would not release it if another thread forked meanwhile.
+            stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
+            for abandoned in entry.glob("build-*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+        yield
+
+
+def _run_child(recipe: Recipe, compiler: Path, log: Path) -> int:
+    """Build in the folder of `log`, and return the exit status."""
+    python, ninja = find_python(), find_ninja()
+    job = {
+        **recipe._asdict(),
+        "root": str(recipe.root.absolute()),
+        "import_path": [os.path.abspath(folder) for folder in sys.path],
+    }
+    environment = {
+        **os.environ,
+        "CXX": str(compiler),
+        "PATH": os.pathsep.join([str(ninja.parent), *os.get_exec_path()]),
+        "NINJA_STATUS": "[%f/%t] ",
+        # ccache can't hit from a new folder, and fails where the home folder is read-only.
+        "TORCH_NO_COMPILER_WRAPPER": "1",
+    }
+    say(f"building the kernels in {log.parents[1]}, once, in about a minute. {_HOW_TO_SKIP}")
+    with (
+        log.open("wb") as output,
+        Progress() as progress,
+        subprocess.Popen(
+            [python, CHILD_SCRIPT, json.dumps(job)],
+            cwd=log.parent,
+            env=environment,
+            stdin=subprocess.PIPE,  # The child stops when this closes, however we end.
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        ) as child,
+    ):
+        while child.poll() is None:
+            steps = re.findall(r"^\[\d+/\d+\]", _read(log), re.MULTILINE)
+            progress.show(steps[-1] if steps else "")
+            time.sleep(_POLL_SECONDS)
+    for note in re.findall(r"^torchreparam: (.*)", _read(log), re.MULTILINE):
+        say(note)
+    return child.returncode
+
+
+def _read(log: Path) -> str:
+    return log.read_text(errors="replace")
+
+
+def _failure_time(log: Path) -> float | None:
+    """When this build failed, if it did so recently."""
+    try:
+        written = log.stat().st_mtime
+    except FileNotFoundError:
+        return None
+    return written if time.time() - written < _FAILURE_LIFETIME_SECONDS else None
+
+
+def _failure(log: Path) -> BuildError:
+    lines = _read(log).strip().splitlines()
+    errors = [line for line in lines if re.search(r"\berror:", line, re.IGNORECASE)]
+    excerpt = "".join(f"    {line[:300]}\n" for line in errors[:3] or lines[-5:])
+    return BuildError(
+        f"The build failed:\n{excerpt}The whole output is in {log}. Mend the cause, or set CXX "
+        "to another compiler, then run `python -m torchreparam` to try again."
+    )

@@ -1,0 +1,46 @@
+"""Load an extension from the cache, and have it built on a miss."""
+
+import importlib.util
+from pathlib import Path
+from types import ModuleType
+
+from . import cache
+from .errors import BuildError
+from .recipe import Recipe
+from .toolchain import find_compiler
+
+
+def load(recipe: Recipe, *, retry: bool = False) -> ModuleType:
+    """The module that `recipe` describes, or a `BuildError`. Safe across threads and processes.
+
+    A recent failure of the same build is raised again at once, unless `retry` is set.
+    """
+    try:
+        compiler = find_compiler()
+        key = recipe.key(compiler)
+        for entry in cache.entries(key):
+            if library := cache.intact_library(entry):
+                return _import(recipe.name, library)
+
+        from .builder import build  # Only a miss pays for these imports.
+
+        with build(recipe, compiler, cache.writable_entry(key), retry=retry) as library:
+            return _import(recipe.name, library)
+    except OSError as error:
+        raise BuildError(
+            f"{error}. Check that path and the free space, "
+            "or set TORCH_EXTENSIONS_DIR to another folder."
+        ) from error
+
+
+def _import(name: str, library: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, library)
+    assert spec is not None and spec.loader is not None
+    try:
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        raise BuildError(
+            f"The built library does not load: {error}. Delete {library.parent} to build it again."
+        ) from error
+    return module

@@ -1,0 +1,82 @@
+"""What to build, and the key that names the result."""
+
+import hashlib
+import sys
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+_FLAGS = (
+    "-O2",
+    "-ffp-contract=off",  # Only the source fuses, so a formula has the same bits in any loop.
+    "-fno-math-errno",
+    "-fvisibility=hidden",
+    "-g0",
+    "-Wno-psabi",  # Vector types never cross the library's boundary.
+)
+_INSTRUCTION_SET_FLAGS = {"avx2": ("-mavx2", "-mfma", "-mf16c"), "generic": ()}
+
+CHILD_SCRIPT = Path(__file__).with_name("child.py")
+
+
+class Recipe(NamedTuple):
+    """One Python extension module. OpenMP's flags are not listed: the build probes for them."""
+
+    name: str
+    root: Path  # The include path. Every file under it is part of the key.
+    sources: tuple[str, ...]  # Relative to `root`.
+    flags: tuple[str, ...]
+
+    def key(self, compiler: Path) -> str:
+        """The name, and a digest of all that decides the library's contents. Runs no program."""
+        program = compiler.resolve()
+        status = program.stat()
+        files = sorted(path for path in self.root.rglob("*") if path.is_file())
+        facts = (
+            (self.sources, self.flags),
+            [(str(path.relative_to(self.root)), digest(path.read_bytes())) for path in files],
+            digest(CHILD_SCRIPT.read_bytes()),
+            # Whole seconds, for container images keep no more.
+            (str(program), status.st_size, int(status.st_mtime)),
+            (sys.version, EXTENSION_SUFFIXES[0]),
+            (str(torch.__version__), torch.version.git_version, torch.version.cuda),
+            torch.compiled_with_cxx11_abi(),
+        )
+        return f"{self.name}-{digest(repr(facts).encode())}"
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def cpu_recipe(instruction_set: str | None = None) -> Recipe:
+    """The CPU kernels, by default for the best instruction set that this CPU has.
+
+    Each instruction set has its own module name, so one process can load several.
+    """
+    if instruction_set is None:
+        # torch's own AVX2 kernels need FMA and F16C too, so its answer covers all three.
+        has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+        instruction_set = "avx2" if has_avx2 else "generic"
+    if instruction_set not in _INSTRUCTION_SET_FLAGS:
+        raise ValueError(
+            f"instruction_set must be one of {list(_INSTRUCTION_SET_FLAGS)}, "
+            f"but got {instruction_set!r}"
+        )
+    root = _source_root()
+    loops = sorted(f"cpu/{path.name}" for path in root.glob("cpu/[!.]*.cpp"))
+    return Recipe(
+        name=f"torchreparam_cpu_{instruction_set}",
+        root=root,
+        sources=("ops/module.cpp", *loops),
+        flags=_FLAGS + _INSTRUCTION_SET_FLAGS[instruction_set],
+    )
+
+
+def _source_root() -> Path:
+    """`csrc/` is inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    shipped = package / "_csrc"
+    return shipped if shipped.is_dir() else package.parent / "csrc"
