@@ -1,0 +1,87 @@
+"""Times torchreparam beside its peers: float32, forward and backward, on the CPU."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+import torchreparam as tr
+from benchmarks import THREADS, normal
+from benchmarks.report import Result, as_json, describe_setup, format_results, format_setup
+from benchmarks.timing import median_seconds
+from benchmarks.workload import Workload, check_agreement
+
+WORKLOADS = {workload.name: workload for workload in normal.WORKLOADS}
+PEERS = ("eager", "compile", "jax")
+
+
+def measure(workload: Workload, peers: Sequence[str], seconds: float) -> Result:
+    torch.manual_seed(0)
+    contest = workload.contest()
+    peer_steps = {name: make() for name, make in contest.peers.items() if name in peers}
+    # This first call also does all the compiling.
+    check_agreement(contest.ours, peer_steps, draws_noise=contest.draws_noise)
+
+    steps = {"ours": contest.ours, **peer_steps}
+    if contest.limit.step is not None:
+        steps["limit"] = contest.limit.step
+    microseconds = {name: 1e6 * time for name, time in median_seconds(steps, seconds).items()}
+    return Result(
+        workload=workload.name,
+        ours_us=microseconds["ours"],
+        peers_us={name: microseconds[name] for name in peer_steps},
+        limit=contest.limit.name,
+        limit_us=microseconds.get("limit"),
+        floor=workload.floor,
+        target=workload.target,
+    )
+
+
+def main() -> None:
+    args = _parse_arguments()
+    jax_is_missing = "jax" in args.peers and find_spec("jax") is None
+    peers = [peer for peer in args.peers if peer != "jax" or not jax_is_missing]
+    torch.set_num_threads(THREADS)
+    setup = describe_setup(tr.backend())
+
+    results = []
+    for name in args.workloads or WORKLOADS:
+        print(f"timing {name}", file=sys.stderr)
+        results.append(measure(WORKLOADS[name], peers, args.seconds))
+
+    print(format_setup(setup), format_results(results, args.peers), sep="\n\n")
+    if jax_is_missing:
+        print("JAX is not installed, so the figures leave it out.")
+    if args.json:
+        args.json.write_text(json.dumps(as_json(setup, results), indent=2) + "\n")
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "workloads", nargs="*", metavar="workload", help=f"{', '.join(WORKLOADS)} (default: all)"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument(
+        "--peers",
+        type=lambda names: names.split(","),
+        default=",".join(PEERS),
+        help="separated by commas (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=6,
+        metavar="N",
+        help="time spent on each workload, after compiling (default: %(default)s)",
+    )
+    args = parser.parse_args()
+    for kind, given, known in ("workload", args.workloads, WORKLOADS), ("peer", args.peers, PEERS):
+        for name in given:
+            if name not in known:
+                parser.error(f"unknown {kind} {name!r}: choose from {', '.join(known)}")
+    return args

@@ -1,0 +1,126 @@
+"""The Normal's workloads. JAX is optional, so only the functions that it runs import it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Normal as TorchNormal
+
+import torchreparam as tr
+from benchmarks.steps import eager_step, philox_bits, plain_add, standard_peers, tiny_backward
+from benchmarks.workload import Contest, Workload
+
+LARGE = (1024, 1024)
+
+
+def rsample() -> Contest:
+    """One draw from each of 1024 x 1024 Normals."""
+    inputs, upstream = _loc_and_scale(LARGE), [torch.randn(LARGE)]
+
+    def ours(loc: Tensor, scale: Tensor) -> tuple[Tensor]:
+        return (tr.Normal(loc, scale, validate_args=False).rsample(),)
+
+    def in_torch(loc: Tensor, scale: Tensor) -> tuple[Tensor]:
+        return (TorchNormal(loc, scale, validate_args=False).rsample(),)
+
+    def in_jax(key: Any, loc: Any, scale: Any) -> tuple[Any]:
+        from jax import random
+
+        return (loc + scale * random.normal(key, loc.shape),)
+
+    peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=True)
+    limit = philox_bits(upstream[0].numel())
+    return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
+
+
+def log_prob() -> Contest:
+    """The log-density of 1024 x 1024 Normals, at a value that needs a gradient too."""
+    inputs = [*_loc_and_scale(LARGE), torch.randn(LARGE, requires_grad=True)]
+    upstream = [torch.randn(LARGE)]
+
+    def ours(loc: Tensor, scale: Tensor, value: Tensor) -> tuple[Tensor]:
+        return (tr.Normal(loc, scale, validate_args=False).log_prob(value),)
+
+    def in_torch(loc: Tensor, scale: Tensor, value: Tensor) -> tuple[Tensor]:
+        return (TorchNormal(loc, scale, validate_args=False).log_prob(value),)
+
+    def in_jax(loc: Any, scale: Any, value: Any) -> tuple[Any]:
+        from jax.scipy.stats import norm
+
+        return (norm.logpdf(value, loc, scale),)
+
+    peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=False)
+    limit = plain_add(inputs, upstream)
+    return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=False)
+
+
+def both() -> Contest:
+    """One draw and its log-density from each of 1024 x 1024 Normals."""
+    return _rsample_and_log_prob((), LARGE)
+
+
+def broadcast() -> Contest:
+    """16,384 draws and their log-densities from each of 64 Normals."""
+    return _rsample_and_log_prob((16_384,), (64,))
+
+
+def small_step() -> Contest:
+    """The reverse KL to Normal(5, 5) on 1,000 draws, as people write it: with validation."""
+    draws = 1000
+    inputs = [torch.zeros((), requires_grad=True), torch.zeros((), requires_grad=True)]
+    upstream = [torch.randn(())]
+    # Validation is torch's default, but the first torch.compile turns that default off.
+    our_fit = tr.Normal(inputs[0], log_scale=inputs[1], validate_args=True)
+    our_target = tr.Normal(5.0, 5.0, validate_args=True)
+    torch_target = TorchNormal(5.0, 5.0, validate_args=True)
+
+    def ours(*_held_by_our_fit: Tensor) -> tuple[Tensor]:
+        value, log_prob = our_fit.rsample_and_log_prob((draws,))
+        return ((log_prob - our_target.log_prob(value)).mean(),)
+
+    def in_torch(loc: Tensor, log_scale: Tensor) -> tuple[Tensor]:
+        fit = TorchNormal(loc, log_scale.exp(), validate_args=True)
+        value = fit.rsample((draws,))
+        return ((fit.log_prob(value) - torch_target.log_prob(value)).mean(),)
+
+    peers = {"eager": lambda: eager_step(in_torch, inputs, upstream)}
+    limit = tiny_backward(draws)
+    return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
+
+
+def _rsample_and_log_prob(sample_shape: tuple[int, ...], batch_shape: tuple[int, ...]) -> Contest:
+    shape = sample_shape + batch_shape
+    inputs, upstream = _loc_and_scale(batch_shape), [torch.randn(shape), torch.randn(shape)]
+
+    def ours(loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        return tr.Normal(loc, scale, validate_args=False).rsample_and_log_prob(sample_shape)
+
+    def in_torch(loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        normal = TorchNormal(loc, scale, validate_args=False)
+        value = normal.rsample(sample_shape)
+        return value, normal.log_prob(value)
+
+    def in_jax(key: Any, loc: Any, scale: Any) -> tuple[Any, Any]:
+        from jax import numpy, random
+        from jax.scipy.stats import norm
+
+        # From the noise, as JAX's distribution libraries do it.
+        noise = random.normal(key, shape)
+        return loc + scale * noise, norm.logpdf(noise) - numpy.log(scale)
+
+    peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=True)
+    limit = philox_bits(upstream[0].numel())
+    return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
+
+
+def _loc_and_scale(shape: tuple[int, ...]) -> list[Tensor]:
+    return [torch.randn(shape, requires_grad=True), (torch.rand(shape) + 0.5).requires_grad_()]
+
+
+WORKLOADS = [
+    Workload(rsample, floor=3, target=5),
+    Workload(log_prob, floor=2, target=3.5),
+    Workload(both, floor=3.5, target=6),
+    Workload(broadcast, floor=3.5, target=5),
+    Workload(small_step, floor=2.5, target=3.5),
+]

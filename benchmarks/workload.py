@@ -1,0 +1,71 @@
+"""What a workload is, and the check that its contenders compute the same thing."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+Step = Callable[[], Sequence[Any]]
+"""Runs forward and backward to the end, and returns the outputs followed by the gradients."""
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The least work that any contender must do. `step` is None if it can't be run here."""
+
+    name: str
+    step: Step | None
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The steps of one workload. A peer is made on request, as it may be slow or not installed."""
+
+    ours: Step
+    peers: Mapping[str, Callable[[], Step]]
+    limit: Limit
+    draws_noise: bool
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`floor` and `target` are values of the fastest peer's time over ours."""
+
+    contest: Callable[[], Contest]
+    floor: float
+    target: float
+
+    @property
+    def name(self) -> str:
+        return self.contest.__name__
+
+
+def check_agreement(ours: Step, peers: Mapping[str, Step], *, draws_noise: bool) -> None:
+    """Raises ValueError unless every peer returns what we do.
+
+    Each contender has its own random stream, so with noise only shapes and dtypes must match.
+    """
+    expected = _finite_results("ours", ours)
+    for name, step in peers.items():
+        actual = _finite_results(name, step)
+        if _layout(actual) != _layout(expected):
+            raise ValueError(f"{name} returns {_layout(actual)}, but ours {_layout(expected)}")
+        if draws_noise:
+            continue
+        for index, (theirs, mine) in enumerate(zip(actual, expected, strict=True)):
+            if not np.allclose(theirs, mine, rtol=1e-4, atol=1e-4):
+                gap = np.abs(theirs - mine).max()
+                raise ValueError(f"result {index} of {name} differs from ours by up to {gap:.3g}")
+
+
+def _finite_results(name: str, step: Step) -> list[np.ndarray]:
+    results = [np.asarray(x.detach() if isinstance(x, torch.Tensor) else x) for x in step()]
+    if not all(np.isfinite(x).all() for x in results):
+        raise ValueError(f"{name} returns values that are not finite")
+    return results
+
+
+def _layout(results: Sequence[np.ndarray]) -> str:
+    return ", ".join(f"{x.dtype}{list(x.shape)}" for x in results)
