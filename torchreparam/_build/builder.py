@@ -130,7 +130,7 @@ def _failure_time(log: Path) -> float | None:
 
 def _failure(log: Path) -> BuildError:
     lines = _read(log).strip().splitlines()
-    errors = [line for line in lines if re.search(r"\berror:", line, re.IGNORECASE)]
+    errors = [line for line in lines if re.search(r"\b(error|ld):", line)]
     excerpt = "".join(f"    {line[:300]}\n" for line in errors[:3] or lines[-5:])
     return BuildError(
         f"The build failed:\n{excerpt}The whole output is in {log}. Mend the cause, or set CXX "
