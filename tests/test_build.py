@@ -1,0 +1,427 @@
+"""The JIT build, with the real compiler and real processes, on a source that compiles at once."""
+
+import errno
+import fcntl
+import os
+import pty
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from torchreparam import _build
+from torchreparam._build import builder, cache, toolchain
+
+# `team_size` shows whose OpenMP runtime the library uses. The two sources share a base name.
+TINY_MODULE = """
+#include <Python.h>
+long count_threads();
+static PyObject* team_size(PyObject*, PyObject*) { return PyLong_FromLong(count_threads()); }
+static PyMethodDef methods[] = {{"team_size", team_size, METH_NOARGS, nullptr}, {}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "tiny", nullptr, -1, methods};
+PyMODINIT_FUNC PyInit_tiny() { return PyModule_Create(&definition); }
+"""
+TINY_LOOP = """
+long count_threads() {
+  long count = 0;
+#pragma omp parallel reduction(+ : count)
+  count += 1;
+  return count;
+}
+"""
+SOURCES = {"ops/tiny.cpp": TINY_MODULE, "cpu/tiny.cpp": TINY_LOOP}
+BUILDING = "building the kernels"
+
+
+def tiny_recipe(root):
+    for source, text in SOURCES.items():
+        (root / source).parent.mkdir(parents=True, exist_ok=True)
+        (root / source).write_text(text)
+    return _build.Recipe("tiny", root, tuple(SOURCES), _build.cpu_recipe().flags)
+
+
+def start_loading(recipe, *, before="", after="", python=sys.executable, **options):
+    """A new Python process that loads `recipe`, with its stderr in a pipe unless told otherwise."""
+    program = f"""
+import sys
+from pathlib import Path
+sys.path.insert(0, {str(Path(_build.__file__).parents[2])!r})
+from torchreparam import _build
+{before}
+recipe = _build.Recipe("tiny", Path({str(recipe.root)!r}), {recipe.sources}, {recipe.flags})
+module = _build.load(recipe)
+assert module.team_size() >= 1
+{after}
+"""
+    options.setdefault("stderr", subprocess.PIPE)
+    return subprocess.Popen([python, "-c", program], text=True, **options)
+
+
+def finish(process):
+    _, messages = process.communicate(timeout=300)
+    assert process.returncode == 0, messages
+    return messages
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def entry_of(recipe):
+    return _build.cache_folder() / recipe.key(toolchain.find_compiler())
+
+
+def use_compiler(monkeypatch, folder, first):
+    """Set CXX to a script that runs the shell code `first`, and then the real compiler."""
+    script = folder / "wrapped-g++"
+    script.write_text(f'#!/bin/sh\n{first}\nexec "{toolchain.find_compiler()}" "$@"\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("CXX", str(script))
+
+
+@pytest.fixture(autouse=True)
+def private_folders(tmp_path, monkeypatch):
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    return tiny_recipe(tmp_path / "csrc")
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    """One real build, for the tests to copy."""
+    folder = tmp_path_factory.mktemp("first")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCH_EXTENSIONS_DIR", str(folder))
+        return Path(_build.load(tiny_recipe(folder / "csrc")).__file__)
+
+
+@pytest.fixture
+def cached(recipe, library):
+    """A cache that holds a build of `recipe`. Gives the library's path."""
+    entry_of(recipe).mkdir(parents=True)
+    return Path(shutil.copy(library, entry_of(recipe)))
+
+
+class FakeChild:
+    """Stands in for the compiling process, where a test is about what happens around it."""
+
+    def __init__(self, library):
+        self.library, self.status, self.runs = library, 0, 0
+        self.meanwhile = lambda: None
+
+    def __call__(self, recipe, compiler, log):
+        self.runs += 1
+        self.meanwhile()
+        log.write_text("error: on purpose" if self.status else "")
+        shutil.copy(self.library, log.with_name("tiny.so"))
+        return self.status
+
+
+@pytest.fixture
+def child(library, monkeypatch):
+    monkeypatch.setattr(builder, "_run_child", fake := FakeChild(library))
+    return fake
+
+
+def test_cached_load_is_silent_and_runs_no_build_tool(recipe, cached):
+    before = """
+def refuse(event, arguments):
+    assert event not in ("subprocess.Popen", "os.system", "os.posix_spawn"), arguments
+sys.addaudithook(refuse)
+"""
+    after = "assert 'torch.utils.cpp_extension' not in sys.modules"
+    assert finish(start_loading(recipe, before=before, after=after)) == ""
+
+
+def test_library_follows_torchs_thread_count(recipe, cached):
+    macros = subprocess.check_output([toolchain.find_compiler(), "-dM", "-E", "-"], input=b"")
+    if b"__clang__" in macros:
+        pytest.skip("Clang's OpenMP code may not run on torch's runtime")
+    module, threads = _build.load(recipe), torch.get_num_threads()
+    try:
+        for count in (1, 5):
+            torch.set_num_threads(count)
+            assert module.team_size() == count
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_compiler_without_openmp_gives_one_thread_and_says_so(
+    recipe, tmp_path, monkeypatch, capsys
+):
+    use_compiler(monkeypatch, tmp_path, 'case "$*" in *-fopenmp*) exit 1;; esac')
+    assert _build.load(recipe).team_size() == 1
+    assert "one thread" in capsys.readouterr().err
+
+
+def test_processes_that_start_at_once_share_one_build(recipe):
+    processes = [start_loading(recipe) for _ in range(3)]
+    messages = "".join(finish(process) for process in processes)
+    assert messages.count(BUILDING) == 1
+    assert "waiting for another process" in messages
+    assert "TORCHREPARAM_BACKEND=torch" in messages
+    assert "\r" not in messages
+
+
+def test_killed_build_stops_its_compiler_and_blocks_nobody(recipe, tmp_path, monkeypatch):
+    stall, alive = tmp_path / "stall", tmp_path / "alive"
+    stall.touch()
+    os.mkfifo(alive)
+    # The compiler holds the pipe open for as long as it lives.
+    hang = f'if [ -e "{stall}" ]; then exec 3> "{alive}"; echo >&3; exec sleep 200; fi'
+    use_compiler(monkeypatch, tmp_path, f'case "$*" in *ops-tiny.cpp*) {hang};; esac')
+    with open(os.open(alive, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as pipe:
+        with start_loading(recipe) as process:
+            wait_until(lambda: pipe.read(1))
+            process.kill()
+        wait_until(lambda: pipe.read(1) == b"")
+    assert list(entry_of(recipe).glob("build-*/build.ninja"))
+
+    stall.unlink()
+    assert _build.load(recipe).team_size() >= 1
+    assert not list(entry_of(recipe).glob("build-*"))
+
+
+def test_inactive_environment_with_spaces_in_every_path_shows_progress(tmp_path, monkeypatch):
+    home = tmp_path / "a b"
+    recipe = tiny_recipe(home / "c d")
+    (home / "venv").symlink_to(sys.prefix)
+    python = home / "venv" / Path(sys.executable).relative_to(sys.prefix)
+    use_compiler(monkeypatch, home, "")
+    # Only what the compiler itself calls: a system ninja would hide the fault.
+    (home / "bin").mkdir()
+    for program in ("as", "ld"):
+        (home / "bin" / program).symlink_to(shutil.which(program))
+    monkeypatch.setenv("PATH", str(home / "bin"))
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(home / "e f"))
+    monkeypatch.delenv("VIRTUAL_ENV", raising=False)
+
+    screen, terminal = pty.openpty()
+    spaced = f"import torch; assert ' ' in torch.__file__ or {sys.prefix == sys.base_prefix}"
+    process = start_loading(recipe, before=spaced, python=python, stderr=terminal)
+    status = process.wait(timeout=300)
+    shown = os.read(screen, 1 << 16).decode()
+    os.close(screen)
+    os.close(terminal)
+    assert status == 0, shown
+    assert re.search(r"\rtorchreparam: building, \d+ s \[\d/3\]", shown)
+
+
+DAMAGE = {
+    "truncated": lambda data: data[: len(data) // 2],
+    "empty": lambda data: b"",
+    "zeroed": lambda data: data[:1000] + bytes(len(data) - 1000),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damaged_library_is_replaced_and_never_loaded(recipe, cached, library, child, damage):
+    cached.write_bytes(DAMAGE[damage](cached.read_bytes()))
+    assert _build.load(recipe).team_size() >= 1
+    assert child.runs == 1
+    assert cached.read_bytes() == library.read_bytes()
+
+
+def test_intact_file_that_does_not_load_is_a_build_error(recipe, tmp_path):
+    (tmp_path / "text").write_text("not a library")
+    entry_of(recipe).mkdir(parents=True)
+    cache.publish(tmp_path / "text", entry_of(recipe))
+    with pytest.raises(_build.BuildError, match=r"does not load.*Delete"):
+        _build.load(recipe)
+
+
+def test_read_only_cache_is_read_and_a_miss_is_built_elsewhere(recipe, cached, tmp_path):
+    command = []
+    if os.geteuid() == 0:
+        if shutil.which("setpriv") is None:
+            pytest.skip("root ignores permission bits, and there is no setpriv to make it obey")
+        command = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nexec {" ".join(command)} "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    after = f"""
+assert module.__file__ == {str(cached)!r}
+(recipe.root / "new.h").touch()
+assert Path({str(tmp_path / "tmp")!r}) in Path(_build.load(recipe).__file__).parents
+_build.load(recipe)
+"""
+    folders = [cached.parent, *cached.parents[1:3]]
+    for folder in folders:
+        folder.chmod(0o555)
+    try:
+        assert finish(start_loading(recipe, after=after, python=python)).count(BUILDING) == 1
+    finally:
+        for folder in folders:
+            folder.chmod(0o755)
+
+
+def test_stand_in_that_others_can_write_to_is_not_trusted(recipe, library, tmp_path):
+    (tmp_path / "cache").write_text("a file where the folder should be")
+    stand_in = tmp_path / "tmp" / f"torchreparam-{os.getuid()}"
+    (entry := stand_in / entry_of(recipe).name).mkdir(parents=True)
+    shutil.copy(library, entry)
+    stand_in.chmod(0o700)
+    assert Path(_build.load(recipe).__file__).parent == entry
+    stand_in.chmod(0o777)
+    with pytest.raises(_build.BuildError, match="TORCH_EXTENSIONS_DIR to a writable"):
+        _build.load(recipe)
+
+
+def test_file_system_without_locks_still_builds(recipe, child, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    (of_another_process := entry_of(recipe) / "build-other").mkdir(parents=True)
+    assert _build.load(recipe).team_size() >= 1
+    assert of_another_process.exists()
+
+
+def test_compile_error_is_quoted_and_remembered(recipe, capsys):
+    (recipe.root / "cpu/tiny.cpp").write_text("#error the cause\n")
+    for _ in range(2):
+        with pytest.raises(_build.BuildError, match=r"(?s)the cause.*python -m torchreparam"):
+            _build.load(recipe)
+    assert capsys.readouterr().err.count(BUILDING) == 1
+
+
+@pytest.mark.parametrize(("retry", "hours_later"), [(True, 0), (False, 25)])
+def test_failure_is_retried_on_request_or_after_a_day(recipe, child, retry, hours_later):
+    child.status = 1
+    with pytest.raises(_build.BuildError, match="on purpose"):
+        _build.load(recipe)
+    log, then = entry_of(recipe) / "failure.log", time.time() - 3600 * hours_later
+    os.utime(log, (then, then))
+    child.status = 0
+    assert _build.load(recipe, retry=retry).team_size() >= 1
+    assert not log.exists()
+
+
+def test_retry_accepts_a_failure_that_came_while_it_waited(recipe, child, monkeypatch):
+    log = entry_of(recipe) / "failure.log"
+    monkeypatch.setattr(fcntl, "flock", lambda *_: log.write_text("error: of the lock's holder"))
+    with pytest.raises(_build.BuildError, match="of the lock's holder"):
+        _build.load(recipe, retry=True)
+    assert child.runs == 0
+
+
+def test_build_stopped_by_a_signal_is_not_remembered(recipe, child):
+    child.status = -signal.SIGKILL
+    with pytest.raises(_build.BuildError, match="SIGKILL"):
+        _build.load(recipe)
+    child.status = 0
+    assert _build.load(recipe).team_size() >= 1
+
+
+def test_build_of_sources_edited_meanwhile_is_not_published(recipe, child):
+    entry = entry_of(recipe)
+    child.meanwhile = (recipe.root / "new.h").touch
+    assert _build.load(recipe).team_size() >= 1
+    assert cache.intact_library(entry) is None
+
+
+MISSING = {
+    "compiler": ("No C.. compiler was found on PATH. Install", {"CXX": "", "PATH": "/nowhere"}),
+    "chosen compiler": ("CXX='/nowhere/g..'. Set CXX", {"CXX": "/nowhere/g++"}),
+}
+
+
+@pytest.mark.parametrize("missing", MISSING)
+def test_missing_compiler_is_named_with_the_fix(recipe, monkeypatch, missing):
+    message, variables = MISSING[missing]
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(_build.BuildError, match=message):
+        _build.load(recipe)
+
+
+def test_missing_ninja_is_named_and_not_remembered(recipe, monkeypatch):
+    monkeypatch.setenv("CXX", str(toolchain.find_compiler()))
+    monkeypatch.setenv("PATH", "/nowhere")
+    monkeypatch.setitem(sys.modules, "ninja", None)
+    with pytest.raises(_build.BuildError, match="pip install ninja"):
+        _build.load(recipe)
+    assert not (entry_of(recipe) / "failure.log").exists()
+
+
+def test_missing_python_headers_are_named(recipe, monkeypatch):
+    monkeypatch.setattr(toolchain.sysconfig, "get_path", lambda *_, **__: "/nowhere")
+    with pytest.raises(_build.BuildError, match=r"Python\.h.*python3-dev"):
+        _build.load(recipe)
+
+
+CHANGES = {
+    "source": lambda recipe, compiler, patch: (recipe.root / "cpu/tiny.cpp").write_text(""),
+    "header": lambda recipe, compiler, patch: (recipe.root / "cpu/new.h").touch(),
+    "compiler": lambda recipe, compiler, patch: compiler.write_text("a new release"),
+    "python": lambda recipe, compiler, patch: patch.setattr(sys, "version", "4.0"),
+    "torch": lambda recipe, compiler, patch: patch.setattr(torch, "__version__", "3.0"),
+    "cuda": lambda recipe, compiler, patch: patch.setattr(torch.version, "cuda", "99.0"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_key_changes_with(recipe, tmp_path, monkeypatch, change):
+    (compiler := tmp_path / "c++").touch()
+    key = recipe.key(compiler)
+    CHANGES[change](recipe, compiler, monkeypatch)
+    assert recipe.key(compiler) != key
+
+
+def test_key_covers_the_flags_but_not_where_the_sources_lie(recipe, tmp_path):
+    compiler = toolchain.find_compiler()
+    assert recipe._replace(flags=("-O0",)).key(compiler) != recipe.key(compiler)
+    assert tiny_recipe(tmp_path / "moved").key(compiler) == recipe.key(compiler)
+
+
+@pytest.mark.parametrize(
+    ("capability", "flags"),
+    [
+        ("AVX2", ["-mavx2", "-mfma", "-mf16c"]),
+        ("AVX512", ["-mavx2", "-mfma", "-mf16c"]),
+        ("DEFAULT", []),
+        ("SVE256", []),
+    ],
+)
+def test_cpu_recipe_targets_only_what_the_cpu_has(monkeypatch, capability, flags):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    assert [flag for flag in _build.cpu_recipe().flags if flag.startswith("-m")] == flags
+
+
+def test_unknown_instruction_set_is_refused():
+    with pytest.raises(ValueError, match=r"instruction_set.*'sse'"):
+        _build.cpu_recipe("sse")
+
+
+def test_installed_package_carries_its_sources(tmp_path):
+    project = Path(__file__).parents[1]
+    for name in ("torchreparam", "csrc"):
+        shutil.copytree(project / name, tmp_path / name)
+    for name in ("setup.py", "pyproject.toml", "README.md"):
+        shutil.copy(project / name, tmp_path)
+    subprocess.run(
+        [sys.executable, "setup.py", "build_py", "--build-lib", "site/lib"],
+        cwd=tmp_path,
+        check=True,
+    )
+    program = "from torchreparam import _build; print(_build.cpu_recipe().root)"
+    root = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path / "site/lib")
+    shipped = _build.cpu_recipe()._replace(root=Path(root.decode().strip()))
+    assert tmp_path / "site/lib/torchreparam" in shipped.root.parents
+    assert entry_of(shipped) == entry_of(_build.cpu_recipe())
