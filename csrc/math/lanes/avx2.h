@@ -1,0 +1,44 @@
+// Eight lanes: x86-64 with AVX2, FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+#define TR_INSTRUCTION_SET "avx2"
+#define TR_VECTOR_BYTES 32
+#include "math/lanes/vector.h"
+
+namespace torchreparam::math {
+
+TR_INLINE Product<Words> multiply_wide(Words words, uint32_t factor) {
+  constexpr int kOddToEven = 0xF5;
+  const __m256i x = __m256i(words), y = _mm256_set1_epi32(factor);
+  const __m256i even = _mm256_mul_epu32(x, y);
+  const __m256i odd = _mm256_mul_epu32(_mm256_shuffle_epi32(x, kOddToEven), y);
+  return {Words(_mm256_blend_epi32(_mm256_shuffle_epi32(even, kOddToEven), odd, 0xAA)),
+          Words(_mm256_mullo_epi32(x, y))};
+}
+
+TR_INLINE Product<WideWords> multiply_wide(WideWords words, uint32_t factor) {
+  const auto product = WideWords(_mm256_mul_epu32(__m256i(words), _mm256_set1_epi64x(factor)));
+  return {product >> 32, product & 0xFFFFFFFF};
+}
+
+TR_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+TR_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
+TR_INLINE Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
+TR_INLINE Doubles sqrt(Doubles x) { return _mm256_sqrt_pd(x); }
+TR_INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+TR_INLINE Doubles larger(Doubles a, Doubles b) { return _mm256_max_pd(a, b); }
+TR_INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+TR_INLINE Doubles smaller(Doubles a, Doubles b) { return _mm256_min_pd(a, b); }
+TR_INLINE bool any(FloatMask mask) { return _mm256_movemask_ps(__m256(mask)) != 0; }
+TR_INLINE bool any(DoubleMask mask) { return _mm256_movemask_pd(__m256d(mask)) != 0; }
+
+TR_INLINE Doubles widen(Vector<float, 4> x) { return _mm256_cvtps_pd(x); }
+TR_INLINE Words widen(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
+TR_INLINE Floats from_float16(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
+TR_INLINE Halves to_float16(Floats x) {
+  return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+}  // namespace torchreparam::math

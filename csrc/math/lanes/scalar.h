@@ -1,0 +1,72 @@
+// One lane: the lane type of a GPU thread, and the vocabulary that the wider ones share.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#if defined(__CUDACC__)
+#define TR_INLINE __host__ __device__ __forceinline__
+#else
+#define TR_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace torchreparam::math {
+
+// Real is the type of one lane of V, and Bits holds an unsigned integer of that width in each.
+template <class V>
+struct Lane {
+  using Real = V;
+  using Bits = std::conditional_t<sizeof(V) == 4, uint32_t, uint64_t>;
+};
+
+template <class V>
+using Real = typename Lane<V>::Real;
+template <class V>
+using Bits = typename Lane<V>::Bits;
+template <class V>
+inline constexpr int kLanes = sizeof(V) / sizeof(Real<V>);
+template <class V>
+inline constexpr bool kSingle = sizeof(Real<V>) == 4;
+
+template <class V>
+inline constexpr Real<V> kInfinity = std::numeric_limits<Real<V>>::infinity();
+template <class V>
+inline constexpr Real<V> kNaN = std::numeric_limits<Real<V>>::quiet_NaN();
+template <class V>
+inline constexpr Real<V> kSmallestNormal = std::numeric_limits<Real<V>>::min();
+
+template <class To, class From>
+TR_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// The 64-bit product of two 32-bit words. A 64-bit lane holds one word, in its low half.
+template <class Words>
+struct Product {
+  Words high, low;
+};
+
+TR_INLINE Product<uint32_t> multiply_wide(uint32_t word, uint32_t factor) {
+  const uint64_t product = uint64_t{word} * factor;
+  return {uint32_t(product >> 32), uint32_t(product)};
+}
+
+TR_INLINE Product<uint64_t> multiply_wide(uint64_t word, uint32_t factor) {
+  const auto [high, low] = multiply_wide(uint32_t(word), factor);
+  return {high, low};
+}
+
+TR_INLINE float multiply_add(float a, float b, float c) { return ::fmaf(a, b, c); }
+TR_INLINE double multiply_add(double a, double b, double c) { return ::fma(a, b, c); }
+TR_INLINE float sqrt(float x) { return ::sqrtf(x); }
+TR_INLINE double sqrt(double x) { return ::sqrt(x); }
+TR_INLINE float signed_to_float(uint32_t word) { return float(int32_t(word)); }
+TR_INLINE bool any(bool mask) { return mask; }
+
+}  // namespace torchreparam::math

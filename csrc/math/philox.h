@@ -1,0 +1,49 @@
+// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3",
+// 2011): 128 random bits from a 128-bit counter and a 64-bit key.
+#pragma once
+
+#include "math/lanes.h"
+
+namespace torchreparam::math {
+
+// All that a draw depends on: Philox's key, then the upper half of its counter.
+struct Key {
+  uint32_t word[4];
+};
+
+template <class Words>
+struct Quad {
+  Words word[4];
+};
+
+// One counter in each lane. A lane of 64 bits holds its word in the low half.
+template <class Words>
+TR_INLINE Quad<Words> philox(Quad<Words> x, uint32_t key0, uint32_t key1) {
+#if !defined(__CUDACC__)
+#pragma GCC unroll 10
+#endif
+  for (int round = 0; round < 10; ++round) {
+    const Product<Words> a = multiply_wide(x.word[0], 0xD2511F53u);
+    const Product<Words> b = multiply_wide(x.word[2], 0xCD9E8D57u);
+    x = {{b.high ^ (x.word[1] ^ key0), b.low, a.high ^ (x.word[3] ^ key1), a.low}};
+    key0 += 0x9E3779B9u;
+    key1 += 0xBB67AE85u;
+  }
+  return x;
+}
+
+// The words of the counters first, first + 1, ..., one in each lane of V. `first` is a multiple of
+// the number of lanes, so no lane carries into the second word.
+template <class V>
+TR_INLINE Quad<Bits<V>> random_words(const Key& key, uint64_t first) {
+  Bits<V> lanes{};
+  if constexpr (kLanes<V> > 1) {
+    for (int lane = 0; lane < kLanes<V>; ++lane) lanes[lane] = lane;
+  }
+  const Bits<V> zero{};
+  return philox<Bits<V>>({{lanes + uint32_t(first), zero + uint32_t(first >> 32),
+                           zero + key.word[2], zero + key.word[3]}},
+                         key.word[0], key.word[1]);
+}
+
+}  // namespace torchreparam::math
