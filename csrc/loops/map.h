@@ -1,0 +1,77 @@
+// What an elementwise loop is asked to do, on any device: pointers, sizes and strides.
+#pragma once
+
+#include "math/formula.h"
+#include "math/philox.h"
+
+namespace torchreparam {
+
+inline constexpr int kMaxDims = 16;
+inline constexpr int kMaxInputs = 8;
+inline constexpr int kMaxOutputs = 4;
+
+enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64 };
+
+constexpr int size_of(DType dtype) {
+  return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
+}
+
+// An input with no data reads as zeros, and an output with no data is dropped. An output is
+// summed over each dimension in which its stride is 0.
+struct Operand {
+  void* data;
+  DType dtype;
+  math::Derive derive;
+  // A noise input is made, not read: an element's offset is its place in the random stream. If it
+  // has data, the noise is written there.
+  bool is_noise;
+  int64_t strides[kMaxDims];  // in elements
+};
+
+// Dimensions run from the innermost, and none is empty.
+struct Map {
+  int pass;  // math::kPassId
+  math::Options options;
+  bool in_double;
+  int dims;
+  int64_t sizes[kMaxDims];
+  int input_count;
+  int output_count;
+  Operand operands[kMaxInputs + kMaxOutputs];  // the inputs, then the outputs
+  const int64_t* key;                          // four words, in the device's memory
+  uint32_t stream;                             // tells apart the maps that share one key
+
+  int operand_count() const { return input_count + output_count; }
+  const Operand& output(int index) const { return operands[input_count + index]; }
+
+  int64_t elements() const {
+    int64_t product = 1;
+    for (int dim = 0; dim < dims; ++dim) product *= sizes[dim];
+    return product;
+  }
+
+  // Drops dimensions of size 1, and joins neighbours that every operand steps through as one.
+  void coalesce() {
+    int kept = 0;
+    for (int dim = 0; dim < dims; ++dim) {
+      if (sizes[dim] == 1) continue;
+      bool joins = kept > 0;
+      for (int i = 0; joins && i < operand_count(); ++i) {
+        joins = operands[i].strides[dim] == operands[i].strides[kept - 1] * sizes[kept - 1];
+      }
+      if (joins) {
+        sizes[kept - 1] *= sizes[dim];
+        continue;
+      }
+      for (int i = 0; i < operand_count(); ++i) operands[i].strides[kept] = operands[i].strides[dim];
+      sizes[kept++] = sizes[dim];
+    }
+    dims = kept;
+  }
+};
+
+TR_INLINE math::Key load_key(const int64_t* key, uint32_t stream) {
+  return {{uint32_t(key[0]), uint32_t(key[1]), uint32_t(key[2]), uint32_t(key[3]) + stream}};
+}
+
+}  // namespace torchreparam
