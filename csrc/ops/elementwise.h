@@ -1,0 +1,227 @@
+// One call of an elementwise op of csrc/math/: its tensors, and its forward and backward maps.
+#pragma once
+
+#include <ATen/ExpandUtils.h>
+
+#include "ops/fallback.h"
+#include "ops/noise.h"
+
+namespace torchreparam::ops {
+
+struct Pass {
+  int id;
+  c10::ArrayRef<math::Source> sources;
+};
+
+struct Op {
+  math::Signature signature;
+  Pass forward, backward;
+
+  bool draws() const {
+    return std::any_of(forward.sources.begin(), forward.sources.end(),
+                       [](math::Source source) { return source.role == math::Source::kNoise; });
+  }
+};
+
+template <class Formula>
+constexpr Pass pass_of() {
+  return {math::kPassId<Formula>, Formula::kSources};
+}
+
+template <class... Formula>
+constexpr std::array<Op, sizeof...(Formula)> table_of(math::List<Formula...>) {
+  return {Op{Formula::kSignature, pass_of<typename Formula::Forward>(),
+             pass_of<typename Formula::Backward>()}...};
+}
+
+inline constexpr auto kOps = table_of(math::Ops{});
+
+// All that backward needs to know of a call but its tensors. It travels as a list of integers,
+// which compiled autograd can hash.
+class Call {
+ public:
+  // The result's shape is the broadcast of `shape` and the arguments'.
+  Call(int op, at::TensorList arguments, uint32_t logs, IntArrayRef shape, at::ScalarType dtype,
+       int64_t event_dims)
+      : op_(op), logs_(logs), dtype_(dtype), event_dims_(event_dims), shape_(shape) {
+    TORCH_CHECK_TYPE(int(arguments.size()) == signature().arguments, signature().name, " takes ",
+                     signature().arguments, " tensors, but got ", arguments.size());
+    TORCH_CHECK_TYPE(kernel_dtype(dtype), "dtype must be floating-point, not ", dtype);
+    in_double_ = dtype == at::kDouble;
+    for (const Tensor& argument : arguments) {
+      check_ordinary(argument);
+      if (!broadcasts_to(argument.sizes(), shape_)) {
+        const auto wider = at::infer_size_dimvector(argument.sizes(), shape_);
+        shape_.assign(wider.begin(), wider.end());
+      }
+      in_double_ |= argument.scalar_type() == at::kDouble;
+      arguments_.push_back({Shape(argument.sizes()), argument.scalar_type()});
+    }
+    TORCH_CHECK_VALUE(event_dims >= 0 && event_dims <= int64_t(shape_.size()), "can't sum ",
+                      event_dims, " event dimensions of shape ", IntArrayRef(shape_));
+  }
+
+  void pack(std::vector<int64_t>& to) const {
+    const auto put = [&](IntArrayRef shape) {
+      to.push_back(shape.size());
+      to.insert(to.end(), shape.begin(), shape.end());
+    };
+    to.insert(to.end(), {op_, logs_, int64_t(dtype_), in_double_, event_dims_});
+    put(shape_);
+    for (const Argument& argument : arguments_) {
+      put(argument.shape);
+      to.push_back(int64_t(argument.dtype));
+    }
+  }
+
+  // Reads what `pack` wrote, and moves `from` past it.
+  explicit Call(const int64_t*& from)
+      : op_(*from++),
+        logs_(*from++),
+        dtype_(at::ScalarType(*from++)),
+        in_double_(*from++),
+        event_dims_(*from++) {
+    const auto take = [&] {
+      const IntArrayRef shape(from + 1, *from);
+      from = shape.end();
+      return Shape(shape);
+    };
+    shape_ = take();
+    for (int i = 0; i < signature().arguments; ++i) {
+      arguments_.push_back({take(), at::ScalarType(*from++)});
+    }
+  }
+
+  const Op& op() const { return kOps[op_]; }
+  const math::Signature& signature() const { return op().signature; }
+
+  // Adds the forward map, and returns the outputs that it will fill. `randomness` comes as the key,
+  // if the op draws, and is left as what backward is to get its noise from: the key, or the noise.
+  variable_list add_forward(Launch& launch, at::TensorList arguments, Tensor& randomness,
+                            uint32_t stream, bool for_backward) const {
+    Space space(shape_);
+    space.follow(arguments);
+    Tensor kept;
+    if (op().draws() && !space.is_row_major()) {
+      // The stream runs in row-major order, so a loop in any other order has to look it up.
+      randomness = make_noise(randomness, stream, shape_, in_double_);
+    } else if (op().draws() && for_backward && keeps_noise(space.elements())) {
+      kept = space.empty(in_double_ ? at::kDouble : at::kFloat);
+    }
+    launch.add_map(op().forward.id, space, in_double_, {logs_});
+    add_inputs(launch, op().forward, arguments, {}, randomness, stream, kept);
+    variable_list outputs;
+    for (int i = 0; i < signature().outputs; ++i) {
+      const int64_t summed = summed_dims(i);
+      outputs.push_back(space.empty(space.shape().slice(0, shape_.size() - summed), dtype_, 0));
+      launch.add_output(outputs.back(), summed);
+    }
+    if (kept.defined()) randomness = kept;
+    return outputs;
+  }
+
+  // Appends the arguments as they are to be saved: undefined, where no derivative depends on one.
+  void save(at::TensorList arguments, variable_list& saved) const {
+    for (int i = 0; i < signature().arguments; ++i) {
+      const bool linear = i == signature().shift || (signature().saves_logs_only && !is_log(i));
+      saved.push_back(linear ? Tensor() : savable(arguments[i]));
+    }
+  }
+
+  // Adds the backward map, if one is needed, and returns the gradients that it will fill.
+  variable_list add_backward(Launch& launch, at::TensorList saved, const std::vector<bool>& needed,
+                             at::TensorList gradients, const Tensor& randomness,
+                             uint32_t stream) const {
+    Space space(shape_);
+    if (!is_key(randomness)) space.follow(gradients[0].defined() && op().draws() ? gradients : saved);
+    math::Options options{logs_};
+    for (int i = 0; i < signature().outputs; ++i) options.unused |= !gradients[i].defined() << i;
+    variable_list found(signature().arguments), to_fill(signature().arguments);
+    bool any_to_fill = false;
+    for (int i = 0; i < signature().arguments; ++i) {
+      const auto& [shape, dtype] = arguments_[i];
+      if (!needed[i]) continue;
+      if (i == signature().shift && gradients[0].defined() && shape == shape_) {
+        found[i] = gradients[0];
+        continue;
+      }
+      found[i] = to_fill[i] = space.empty(shape, dtype, shape_.size() - shape.size());
+      any_to_fill = true;
+    }
+    if (!any_to_fill) return found;
+    launch.add_map(op().backward.id, space, in_double_, options);
+    add_inputs(launch, op().backward, saved, gradients, randomness, stream, {});
+    for (const Tensor& gradient : to_fill) launch.add_output(gradient);
+    return found;
+  }
+
+  // The same gradients from the plain formula, with the same noise.
+  variable_list plain_backward(at::TensorList saved, const std::vector<bool>& needed,
+                               at::TensorList gradients, const Tensor& randomness,
+                               uint32_t stream) const {
+    variable_list arguments = saved.vec();
+    for (int i = 0; i < signature().arguments; ++i) {
+      if (arguments[i].defined()) continue;
+      // The op is linear in an argument that was not saved, so any value will do.
+      const auto& [shape, dtype] = arguments_[i];
+      const Tensor zero = at::detail::empty_strided_cpu(shape, Shape(shape.size(), 0), dtype);
+      if (zero.numel() > 0) memset(zero.data_ptr(), 0, zero.element_size());
+      arguments[i] = zero.set_requires_grad(needed[i]);
+    }
+    const Tensor noise =
+        is_key(randomness) ? make_noise(randomness, stream, shape_, in_double_) : randomness;
+    const std::vector<int64_t> shape(shape_.begin(), shape_.end());
+    return differentiate(signature().name, std::tuple(logs_, shape, dtype_, event_dims_, noise),
+                         arguments, needed, gradients.vec());
+  }
+
+ private:
+  struct Argument {
+    Shape shape;
+    at::ScalarType dtype;
+  };
+
+  static bool is_key(const Tensor& randomness) {
+    return randomness.defined() && !randomness.is_floating_point();
+  }
+
+  bool is_log(int argument) const { return math::Options{logs_}.is_log(argument); }
+  int64_t summed_dims(int output) const { return output == signature().summed ? event_dims_ : 0; }
+
+  // Reading noise back costs less than making it again. It is kept if it is small, or no larger
+  // than an argument that the caller holds anyway.
+  bool keeps_noise(int64_t elements) const {
+    constexpr int64_t kSmall = 4096;
+    return elements <= kSmall ||
+           std::any_of(arguments_.begin(), arguments_.end(), [&](const Argument& argument) {
+             return c10::multiply_integers(argument.shape) == elements &&
+                    c10::elementSize(argument.dtype) == (in_double_ ? 8 : 4);
+           });
+  }
+
+  void add_inputs(Launch& launch, const Pass& pass, at::TensorList arguments,
+                  at::TensorList gradients, const Tensor& randomness, uint32_t stream,
+                  const Tensor& kept) const {
+    for (const auto [role, index] : pass.sources) {
+      if (role == math::Source::kGradient) {
+        launch.add_input(gradients[index], {}, summed_dims(index));
+      } else if (role != math::Source::kNoise) {
+        launch.add_input(arguments[index], derivation(role, is_log(index)));
+      } else if (is_key(randomness)) {
+        launch.add_noise(randomness, stream, kept);
+      } else {
+        launch.add_input(randomness);
+      }
+    }
+  }
+
+  int op_;
+  uint32_t logs_;
+  at::ScalarType dtype_;
+  bool in_double_;
+  int64_t event_dims_;
+  Shape shape_;
+  c10::SmallVector<Argument, 4> arguments_;
+};
+
+}  // namespace torchreparam::ops

@@ -1,0 +1,173 @@
+// From tensors to the plain structs that the loops take.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <c10/util/safe_numerics.h>
+
+#include <numeric>
+
+#include "cpu/cpu.h"
+#include "math/formulas.h"
+#include "ops/served.h"
+
+void torchreparam::cpu::parallel_for(int64_t count, int64_t grain,
+                                     const std::function<void(int64_t, int64_t)>& body) {
+  at::parallel_for(0, count, grain, body);
+}
+
+namespace torchreparam::ops {
+
+using at::IntArrayRef;
+using at::Tensor;
+using Shape = c10::SmallVector<int64_t, 6>;
+
+inline void check_ordinary(const Tensor& tensor) {
+  TORCH_CHECK_TYPE(tensor.defined() && is_ordinary(tensor),
+                   "the kernels take dense CPU tensors of at most ", kMaxDims, " dimensions");
+  TORCH_CHECK(tensor.numel() == 0 || tensor.storage().data() != nullptr, "a tensor of shape ",
+              tensor.sizes(), " has had its memory freed");
+}
+
+inline bool broadcasts_to(IntArrayRef from, IntArrayRef to) {
+  return from.size() <= to.size() &&
+         std::equal(from.rbegin(), from.rend(), to.rbegin(),
+                    [](int64_t size, int64_t wanted) { return size == 1 || size == wanted; });
+}
+
+// The shape of a map, and the order in which its dimensions lie in memory.
+class Space {
+ public:
+  explicit Space(IntArrayRef shape) : shape_(shape), order_(shape.size()) {
+    TORCH_CHECK_VALUE(shape.size() <= kMaxDims, "shape ", shape, " has too many dimensions");
+    TORCH_CHECK(std::all_of(shape.begin(), shape.end(), [](int64_t size) { return size >= 0; }),
+                "shape ", shape, " has a negative dimension");
+    uint64_t product = 0;
+    TORCH_CHECK(!c10::safe_multiplies_u64(shape, &product) && product < uint64_t{1} << 59,
+                "shape ", shape, " has too many elements to allocate");
+    elements_ = product;
+    std::iota(order_.rbegin(), order_.rend(), 0);
+  }
+
+  // Takes the order of the first tensor that fills the shape, so that `channels_last` is kept.
+  void follow(at::TensorList tensors) {
+    for (const Tensor& tensor : tensors) {
+      if (!tensor.defined() || tensor.sizes() != shape()) continue;
+      if (tensor.is_contiguous()) return;
+      const IntArrayRef strides = tensor.strides();
+      if (std::count(strides.begin(), strides.end(), 0) > 0) continue;
+      std::stable_sort(order_.begin(), order_.end(),
+                       [&](int64_t a, int64_t b) { return strides[a] < strides[b]; });
+      return;
+    }
+  }
+
+  IntArrayRef shape() const { return shape_; }
+  IntArrayRef order() const { return order_; }
+  int64_t elements() const { return elements_; }
+  bool is_row_major() const { return std::is_sorted(order_.rbegin(), order_.rend()); }
+
+  // A tensor in this order, whose dimensions stand for the shape's from `first_dim` on.
+  Tensor empty(IntArrayRef sizes, at::ScalarType dtype, int64_t first_dim) const {
+    Shape strides(sizes.size());
+    int64_t stride = 1;
+    for (const int64_t dim : order_) {
+      const int64_t own = dim - first_dim;
+      if (own < 0 || own >= int64_t(sizes.size())) continue;
+      strides[own] = stride;
+      stride *= std::max<int64_t>(sizes[own], 1);
+    }
+    return at::detail::empty_strided_cpu(sizes, strides, dtype);
+  }
+
+  Tensor empty(at::ScalarType dtype) const { return empty(shape_, dtype, 0); }
+
+ private:
+  Shape shape_;
+  Shape order_;  // from the innermost
+  int64_t elements_;
+};
+
+// Maps that run as one call, and the tensors that they point into.
+class Launch {
+ public:
+  // The operands that follow belong to this map: first its inputs, then its outputs.
+  void add_map(int pass, const Space& space, bool in_double, math::Options options = {}) {
+    space_ = &space;
+    Map& map = maps_.emplace_back();
+    map.pass = pass;
+    map.options = options;
+    map.in_double = in_double;
+    map.dims = space.shape().size();
+    for (int dim = 0; dim < map.dims; ++dim) map.sizes[dim] = space.shape()[space.order()[dim]];
+  }
+
+  // An undefined tensor reads as zeros. `missing_dims` counts the innermost dimensions of the
+  // shape that the tensor lacks.
+  void add_input(const Tensor& tensor, math::Derive derive = {}, int64_t missing_dims = 0) {
+    const bool negated = tensor.defined() && tensor.is_neg();
+    next_operand(negated ? tensor.resolve_neg() : tensor, missing_dims).derive = derive;
+    ++maps_.back().input_count;
+  }
+
+  // Noise from the key, which is left in `kept` if that is defined. The space is row-major.
+  void add_noise(const Tensor& key, uint32_t stream, const Tensor& kept = {}) {
+    check_ordinary(key);
+    TORCH_CHECK_VALUE(key.scalar_type() == at::kLong && key.numel() == 4,
+                      "key must hold four int64 words, but got ", key.scalar_type(), key.sizes());
+    Operand& operand = next_operand(kept, 0);
+    Map& map = maps_.back();
+    operand.is_noise = true;
+    for (int dim = 0; dim < map.dims; ++dim) {
+      operand.strides[dim] = dim == 0 ? 1 : operand.strides[dim - 1] * map.sizes[dim - 1];
+    }
+    map.key = alive_.emplace_back(key.contiguous()).const_data_ptr<int64_t>();
+    map.stream = stream;
+    ++map.input_count;
+  }
+
+  // An undefined tensor is dropped, and one smaller than the shape gets sums.
+  void add_output(const Tensor& tensor, int64_t missing_dims = 0) {
+    const Operand& operand = next_operand(tensor, missing_dims);
+    ++maps_.back().output_count;
+    if (space_->elements() > 0 || !operand.data) return;
+    for (int64_t i = 0; i < tensor.numel(); ++i) {  // each is a sum of nothing
+      memset(static_cast<char*>(operand.data) + i * tensor.element_size(), 0, tensor.element_size());
+    }
+  }
+
+  void run() {
+    const auto is_empty = [](const Map& map) { return map.elements() == 0; };
+    maps_.erase(std::remove_if(maps_.begin(), maps_.end(), is_empty), maps_.end());
+    for (Map& map : maps_) map.coalesce();
+    cpu::run(maps_.data(), maps_.size());
+  }
+
+ private:
+  Operand& next_operand(const Tensor& tensor, int64_t missing_dims) {
+    Map& map = maps_.back();
+    Operand& operand = map.operands[map.operand_count()];
+    if (!tensor.defined()) return operand;
+    check_ordinary(tensor);
+    const auto dtype = kernel_dtype(tensor.scalar_type());
+    TORCH_CHECK_TYPE(dtype, "the kernels take floating-point tensors, not ", tensor.scalar_type());
+    const IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+    const IntArrayRef shape = space_->shape().slice(0, map.dims - missing_dims);
+    TORCH_CHECK(broadcasts_to(sizes, shape), "a tensor of shape ", sizes,
+                " does not broadcast to shape ", shape);
+    for (int dim = 0; dim < map.dims; ++dim) {
+      const int64_t own = space_->order()[dim] - int64_t(shape.size() - sizes.size());
+      const bool present = own >= 0 && own < int64_t(sizes.size()) && sizes[own] != 1;
+      operand.strides[dim] = present ? strides[own] : 0;
+    }
+    operand.dtype = *dtype;
+    operand.data = const_cast<void*>(alive_.emplace_back(tensor).const_data_ptr());
+    return operand;
+  }
+
+  const Space* space_ = nullptr;
+  c10::SmallVector<Map, 1> maps_;  // zeroed as they are added
+  c10::SmallVector<Tensor, kMaxInputs + kMaxOutputs> alive_;
+};
+
+}  // namespace torchreparam::ops

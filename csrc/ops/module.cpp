@@ -1,0 +1,50 @@
+// The Python bindings. csrc/ops/ is this one translation unit, because torch's headers take most
+// of the time of each.
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "ops/autograd.h"
+#include "ops/validate.h"
+
+namespace torchreparam::ops {
+namespace {
+
+// A subclass may override __torch_function__, which only its Python type shows.
+bool serves(const py::args& tensors) {
+  return is_eager() && std::all_of(tensors.begin(), tensors.end(), [](py::handle tensor) {
+           return THPVariable_CheckExact(tensor.ptr()) &&
+                  is_ordinary(THPVariable_Unpack(tensor.ptr()));
+         });
+}
+
+// Binds a function that runs without the GIL, and whose errors become torch's own exceptions.
+template <class Function>
+void bind(py::module_& module, const char* name, Function&& function) {
+  module.def(name, torch::wrap_pybind_function_no_gil(std::forward<Function>(function)));
+}
+
+void bind_elementwise(py::module_& module, int op) {
+  bind(module, kOps[op].signature.name,
+       [op](const variable_list& arguments, uint32_t logs, const std::vector<int64_t>& shape,
+            at::ScalarType dtype, int64_t event_dims,
+            const std::optional<at::Generator>& generator) {
+         return run_calls(arguments, Call(op, arguments, logs, shape, dtype, event_dims), generator);
+       });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  module.attr("instruction_set") = cpu::instruction_set();
+  module.attr("max_dims") = kMaxDims;
+  module.def("serves", serves);
+  module.def("set_fallback",
+             [](py::function function) { differentiate_in_python = function.release().ptr(); });
+  bind(module, "all_inside", all_inside);
+  bind(module, "philox_words", philox_words);
+  bind(module, "noise", [](const Tensor& key, const std::vector<int64_t>& shape, bool in_double) {
+    return make_noise(key, 0, shape, in_double);
+  });
+  for (size_t op = 0; op < kOps.size(); ++op) bind_elementwise(module, op);
+}
+
+}  // namespace torchreparam::ops

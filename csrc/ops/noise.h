@@ -1,0 +1,38 @@
+// Keys, and the noise that is a pure function of one.
+#pragma once
+
+#include <ATen/core/Generator.h>
+
+#include "ops/maps.h"
+
+namespace torchreparam::ops {
+
+// The same draw as torch.randint(2**32, (4,)), so seeding and `generator=` are torch's.
+inline Tensor draw_key(const std::optional<at::Generator>& generator) {
+  const Tensor key = at::detail::empty_cpu({4}, at::kLong);
+  return key.random_(0, int64_t{1} << 32, generator);
+}
+
+inline Tensor make_noise(const Tensor& key, uint32_t stream, IntArrayRef shape, bool in_double) {
+  const Space space(shape);
+  const Tensor noise = space.empty(in_double ? at::kDouble : at::kFloat);
+  Launch launch;
+  launch.add_map(math::kPassId<math::Copy>, space, in_double);
+  launch.add_noise(key, stream, noise);
+  launch.add_output({});
+  launch.run();
+  return noise;
+}
+
+inline Tensor philox_words(const Tensor& key, int64_t count) {
+  check_ordinary(key);
+  TORCH_CHECK_VALUE(key.scalar_type() == at::kLong && key.numel() == 4,
+                    "key must hold four int64 words");
+  TORCH_CHECK_VALUE(count >= 0 && count % 64 == 0, "count must be a multiple of 64, not ", count);
+  const Tensor words = at::detail::empty_cpu({count}, at::kInt);
+  cpu::philox_words(load_key(key.contiguous().const_data_ptr<int64_t>(), 0), count,
+                    static_cast<uint32_t*>(words.data_ptr()));
+  return words;
+}
+
+}  // namespace torchreparam::ops

@@ -1,0 +1,31 @@
+// Validation of arguments: one pass over each, with no mask.
+#pragma once
+
+#include "ops/maps.h"
+
+namespace torchreparam::ops {
+
+// Whether each tensor lies in its math::Domain.
+inline bool all_inside(const std::vector<Tensor>& tensors, const std::vector<int>& domains) {
+  using math::Domain, math::kPassId, math::Outside;
+  constexpr int kPasses[] = {
+      kPassId<Outside<Domain::kReal>>, kPassId<Outside<Domain::kNonNegative>>,
+      kPassId<Outside<Domain::kPositive>>, kPassId<Outside<Domain::kLogOfPositive>>};
+  TORCH_CHECK_VALUE(tensors.size() == domains.size(), "give one domain for each tensor");
+  Launch launch;
+  c10::SmallVector<Tensor, 2> counts;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    TORCH_CHECK_VALUE(size_t(domains[i]) < std::size(kPasses), "unknown domain ", domains[i]);
+    check_ordinary(tensors[i]);
+    Space space(tensors[i].sizes());
+    space.follow(tensors[i]);
+    launch.add_map(kPasses[domains[i]], space, tensors[i].scalar_type() == at::kDouble);
+    launch.add_input(tensors[i]);
+    launch.add_output(counts.emplace_back(at::detail::empty_cpu({}, at::kDouble)));
+  }
+  launch.run();
+  return std::all_of(counts.begin(), counts.end(),
+                     [](const Tensor& count) { return *count.const_data_ptr<double>() == 0; });
+}
+
+}  // namespace torchreparam::ops

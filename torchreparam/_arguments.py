@@ -1,0 +1,83 @@
+"""Turning what a caller passes into tensors and shapes, with errors that name the argument."""
+
+import numbers
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.overrides import is_tensor_like
+
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def as_tensors(**arguments: Tensor | float) -> list[Tensor]:
+    """Tensors as they are, and numbers in the dtype and on the device of the first tensor."""
+    tensors = {name: value for name, value in arguments.items() if is_tensor_like(value)}
+    first = next((value for value in tensors.values() if isinstance(value, Tensor)), None)
+    dtype = first.dtype if first is not None and first.dtype in FLOATS else None
+    result = []
+    for name, value in arguments.items():
+        if name not in tensors:
+            if not isinstance(value, numbers.Real):
+                raise ValueError(f"{name} must be a number or a Tensor, not {type(value).__name__}")
+            value = torch.tensor(
+                value,
+                dtype=dtype or torch.get_default_dtype(),
+                device=None if first is None else first.device,
+            )
+        result.append(value)
+    return result  # type: ignore[return-value]
+
+
+def common_shape(**shapes: torch.Size) -> torch.Size:
+    """The broadcast of the shapes. `torch.broadcast_shapes` takes longer than a small draw."""
+    result: list[int] = []
+    for shape in shapes.values():
+        result = [1] * (len(shape) - len(result)) + result
+        for dim in range(-len(shape), 0):
+            if result[dim] == 1:
+                result[dim] = shape[dim]
+            elif shape[dim] != 1 and shape[dim] != result[dim]:
+                listed = " and ".join(f"{name} {tuple(each)}" for name, each in shapes.items())
+                raise RuntimeError(f"the shapes of {listed} don't broadcast")
+    return torch.Size(result)
+
+
+def check_same_device(**tensors: Tensor) -> None:
+    """As in torch, a 0-dim CPU tensor goes with any device."""
+    placed = {name: each.device for name, each in tensors.items() if each.dim() or not each.is_cpu}
+    if len(set(placed.values())) > 1:
+        listed = " and ".join(f"{name} is on {device}" for name, device in placed.items())
+        raise RuntimeError(f"expected all tensors to be on the same device, but {listed}")
+
+
+def floating(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The tensor itself if the ops take its dtype, else a copy fit for a result in `dtype`."""
+    if tensor.dtype in FLOATS:
+        return tensor
+    if tensor.is_complex():
+        raise TypeError(f"{name} must be real, not {tensor.dtype}")
+    return tensor.to(torch.promote_types(dtype, torch.float32))
+
+
+def result_dtype(*operands: tuple[torch.dtype, bool]) -> torch.dtype:
+    """torch's promotion, for dtypes that each come with whether the tensor has dimensions."""
+    for dimensioned in (True, False):
+        found = None
+        for dtype, has_dims in operands:
+            if has_dims == dimensioned and dtype in FLOATS:
+                found = dtype if found is None else torch.promote_types(found, dtype)
+        if found is not None:
+            return found
+    return torch.get_default_dtype()
+
+
+def as_shape(name: str, shape: Sequence[int]) -> torch.Size:
+    try:
+        size = shape if type(shape) is torch.Size else torch.Size(shape)
+    except TypeError:
+        raise TypeError(f"{name} must be a sequence of integers, not {shape!r}") from None
+    for extent in size:
+        if extent < 0:
+            raise RuntimeError(f"{name} must not be negative, but got {tuple(size)}")
+    return size

@@ -1,0 +1,356 @@
+"""The Normal distribution, and `torch.normal` with gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from torchreparam._arguments import (
+    FLOATS,
+    as_shape,
+    as_tensors,
+    check_same_device,
+    common_shape,
+    floating,
+    result_dtype,
+)
+from torchreparam._ops import normal as ops
+from torchreparam._ops import normal_tails, validate
+from torchreparam._ops.elementwise import Op, Spread, working_dtype
+
+_TorchNormal = torch.distributions.Normal
+_EMPTY = torch.Size()
+_PICKLE_FORMAT = 1
+
+
+class Normal(_TorchNormal):
+    """A drop-in for `torch.distributions.Normal`, on fused kernels.
+
+    log p(value) = -((value - loc) / scale)² / 2 - log(scale) - log(2π) / 2
+
+    Give exactly one of `scale` and `log_scale`. A Normal holds the tensors that it was given and
+    caches nothing made from them, so one that is built outside a training loop sees every
+    optimizer step.
+
+    >>> log_std = torch.zeros(3, requires_grad=True)
+    >>> q = Normal(torch.zeros(3), log_scale=log_std)
+    >>> value, log_prob = q.rsample_and_log_prob((5,))
+    >>> log_prob.sum().backward()
+    >>> log_std.grad
+    tensor([-5., -5., -5.])
+    """
+
+    # As they were given: not broadcast.
+    _loc: Tensor
+    _spread: Tensor
+    _is_log = False
+    # A subclass has its own `loc` or `scale`, or its own constraints.
+    _own_parameters = False
+    _own_constraints = False
+
+    def __init__(
+        self,
+        loc: Tensor | float,
+        scale: Tensor | float | None = None,
+        validate_args: bool | None = None,
+        *,
+        log_scale: Tensor | float | None = None,
+    ) -> None:
+        spread = scale if log_scale is None else log_scale
+        if spread is None or (scale is not None and log_scale is not None):
+            raise ValueError("Either `scale` or `log_scale` must be specified, but not both.")
+        name = "scale" if log_scale is None else "log_scale"
+        if not (isinstance(loc, Tensor) and isinstance(spread, Tensor)):
+            loc, spread = as_tensors(**{"loc": loc, name: spread})
+        if not (loc.is_cpu and spread.is_cpu):
+            check_same_device(**{"loc": loc, name: spread})
+        shape = loc.shape
+        if shape != spread.shape:
+            shape = common_shape(**{"loc": shape, name: spread.shape})
+        self._loc, self._spread, self._is_log = loc, spread, log_scale is not None
+        self._batch_shape, self._event_shape = shape, _EMPTY
+        if self._own_parameters:
+            self.loc, self.scale = Normal.loc.fget(self), Normal.scale.fget(self)  # type: ignore[attr-defined]
+        if validate_args is not None:
+            self._validate_args = validate_args
+        if self._own_constraints:
+            Distribution.__init__(self, shape, validate_args=validate_args)
+            return
+        if self._validate_args:
+            self._validate_parameters()
+        super(Distribution, self).__init__()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._own_parameters = cls.loc is not Normal.loc or cls.scale is not Normal.scale
+        cls._own_constraints = any(
+            getattr(cls, name) is not getattr(Normal, name)
+            for name in ("arg_constraints", "support", "_validate_sample")
+        )
+
+    @property
+    def loc(self) -> Tensor:
+        return self._broadcast(self._loc)
+
+    @loc.setter
+    def loc(self, loc: Tensor) -> None:
+        (self._loc,) = as_tensors(loc=loc)
+        self._fit_batch_shape(self._loc)
+
+    @property
+    def scale(self) -> Tensor:
+        return self._broadcast(self._spread.exp() if self._is_log else self._spread)
+
+    @scale.setter
+    def scale(self, scale: Tensor) -> None:
+        (self._spread,), self._is_log = as_tensors(scale=scale), False
+        self._fit_batch_shape(self._spread)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Normal":
+        new = self._get_checked_instance(Normal, _instance)
+        shape = torch.Size(batch_shape)
+        # torch's own `expand` says whether the shape fits, and what a size of -1 stands for.
+        shape = self._broadcast(self._held()[0]).expand(shape).shape
+        new._loc, new._spread, new._is_log = self._held()
+        Distribution.__init__(new, shape, validate_args=False)
+        new._validate_args = self._validate_args
+        return new
+
+    def sample(
+        self, sample_shape: Sequence[int] = _EMPTY, *, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """A draw that carries no gradient."""
+        self._check_scale_for_sample()
+        with torch.no_grad():
+            return self._draw(ops.rsample, sample_shape, generator, as_loc=True)[0].detach()
+
+    def rsample(
+        self, sample_shape: Sequence[int] = _EMPTY, *, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """`loc + scale * noise`, through which the gradient reaches the parameters."""
+        return self._draw(ops.rsample, sample_shape, generator)[0]
+
+    def sample_and_log_prob(
+        self, sample_shape: Sequence[int] = _EMPTY, *, generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """A constant draw, and its log-prob, which carries the score-function gradient."""
+        if self._overrides("sample", "log_prob"):
+            value = self.sample(sample_shape, **_only_if_given(generator))
+            return value, self.log_prob(value)
+        self._check_scale_for_sample()
+        value, log_prob = self._draw(ops.sample_and_log_prob, sample_shape, generator, as_loc=True)
+        return value, log_prob
+
+    def rsample_and_log_prob(
+        self, sample_shape: Sequence[int] = _EMPTY, *, generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`rsample` and its log-prob in one pass. The log-prob comes from the noise, so it is right
+        even where the sample rounds to `loc`."""
+        if self._overrides("rsample", "log_prob"):
+            value = self.rsample(sample_shape, **_only_if_given(generator))
+            return value, self.log_prob(value)
+        value, log_prob = self._draw(ops.rsample_and_log_prob, sample_shape, generator)
+        return value, log_prob
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if self._validate_args:
+            self._validate_sample(value)
+        arguments, is_log, dtype = self._with_value(value)
+        return ops.log_prob(arguments, is_log << 2, self._batch_shape, dtype)[0]
+
+    def entropy(self) -> Tensor:
+        _, spread, is_log = self._held()
+        dtype = result_dtype((spread.dtype, True))
+        spread = floating("scale", spread, dtype)
+        return ops.entropy((spread,), int(is_log), self._batch_shape, dtype)[0]
+
+    def cdf(self, value: Tensor) -> Tensor:
+        """P(X ≤ value), with all its digits far into the lower tail."""
+        if self._validate_args:
+            self._validate_sample(value)
+        return self._tail(normal_tails.cdf, value)
+
+    def log_cdf(self, value: Tensor) -> Tensor:
+        """log P(X ≤ value), which is finite long after `cdf` has underflowed."""
+        if self._validate_args:
+            self._validate_sample(value)
+        return self._tail(normal_tails.log_cdf, value)
+
+    def icdf(self, value: Tensor) -> Tensor:
+        """The quantile, for probabilities down to the smallest that the dtype holds."""
+        return self._tail(normal_tails.icdf, value)
+
+    def __repr__(self) -> str:
+        loc, spread, is_log = self._held()
+        shown = [
+            f"{name}: {self._broadcast(each) if self._batch_shape.numel() == 1 else self._batch_shape}"
+            for name, each in (("loc", loc), ("log_scale" if is_log else "scale", spread))
+        ]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The arguments, and under "attributes" whatever a subclass or a caller has added."""
+        attributes = dict(self.__dict__)
+        is_log = attributes.pop("_is_log", False)
+        state = {"format": _PICKLE_FORMAT, "attributes": attributes}
+        for name, attribute in _state_names(is_log).items():
+            if attribute in attributes:
+                state[name] = attributes.pop(attribute)
+        attributes.pop("_event_shape", None)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("format") != _PICKLE_FORMAT:
+            raise ValueError(
+                f"this Normal was saved in format {state.get('format')!r}, and this version of "
+                f"torchreparam reads format {_PICKLE_FORMAT}: upgrade torchreparam"
+            )
+        is_log = "log_scale" in state
+        held = {kept: state[name] for name, kept in _state_names(is_log).items() if name in state}
+        self.__dict__.update(state["attributes"], **held, _is_log=is_log, _event_shape=_EMPTY)
+
+    def _held(self) -> tuple[Tensor, Tensor, bool]:
+        """`loc`, then `scale` or `log_scale`, then whether it is the latter."""
+        if self._own_parameters:
+            return self.loc, self.scale, False
+        return self._loc, self._spread, self._is_log
+
+    def _broadcast(self, parameter: Tensor) -> Tensor:
+        shape = getattr(self, "_batch_shape", parameter.shape)
+        return parameter if parameter.shape == shape else parameter.expand(shape)
+
+    def _fit_batch_shape(self, assigned: Tensor) -> None:
+        if not hasattr(self, "_batch_shape"):
+            return  # a subclass's `__init__` or `expand` has yet to set it
+        try:
+            self._batch_shape = common_shape(assigned=assigned.shape, batch=self._batch_shape)
+        except RuntimeError:
+            self._batch_shape = assigned.shape
+
+    def _overrides(self, *methods: str) -> bool:
+        cls, own = type(self), self.__dict__
+        for name in methods:
+            if name in own or (cls is not Normal and getattr(cls, name) is not getattr(Normal, name)):
+                return True
+        return False
+
+    def _validate_parameters(self) -> None:
+        loc, spread, is_log = self._held()
+        name = "log_scale" if is_log else "scale"
+        tensors = (floating("loc", loc, torch.float32), floating(name, spread, torch.float32))
+        domain = validate.LOG_OF_POSITIVE if is_log else validate.POSITIVE
+        if validate.all_inside(tensors, (validate.REAL, domain)) or 0 in self._batch_shape:
+            return
+        if is_log and validate.all_inside(tensors[:1], (validate.REAL,)):
+            raise ValueError(
+                f"Expected parameter log_scale (Tensor of shape {tuple(spread.shape)}) of "
+                f"distribution {self!r} to be neither NaN nor -inf, but found invalid values:\n"
+                f"{spread}"
+            )
+        Distribution.__init__(self, self._batch_shape, validate_args=True)  # raises, in torch's words
+
+    def _validate_sample(self, value: Tensor) -> None:
+        if not self._own_constraints and isinstance(value, Tensor) and value.dtype in FLOATS:
+            shape = self._batch_shape
+            fits = not shape or value.shape[-len(shape) :] == shape
+            if fits or all(
+                ours == theirs or 1 in (ours, theirs)
+                for ours, theirs in zip(reversed(shape), reversed(value.shape), strict=False)
+            ):
+                if validate.all_inside((value,), (validate.REAL,)):
+                    return
+        super()._validate_sample(value)
+
+    def _check_scale_for_sample(self) -> None:
+        _, spread, is_log = self._held()
+        if not is_log:
+            validate.require_non_negative(
+                floating("scale", spread, torch.float32), "sample expects all of scale to be >= 0.0"
+            )
+
+    def _draw(
+        self,
+        op: Op,
+        sample_shape: Sequence[int],
+        generator: torch.Generator | None,
+        as_loc: bool = False,
+    ) -> Sequence[Tensor]:
+        """With `as_loc`, the result has the dtype of `loc`, as `torch.normal` gives it."""
+        loc, spread, is_log = self._held()
+        shape = as_shape("sample_shape", sample_shape) + self._batch_shape
+        dtype = loc.dtype
+        if dtype != spread.dtype or dtype not in FLOATS:
+            counts = bool(self._batch_shape or not shape) and not as_loc
+            dtype = result_dtype((dtype, True), (spread.dtype, counts))
+            loc, spread = floating("loc", loc, dtype), floating("scale", spread, dtype)
+        return op((loc, spread), is_log << 1, shape, dtype, 0, generator)
+
+    def _with_value(self, value: Tensor | float) -> tuple[tuple[Tensor, ...], bool, torch.dtype]:
+        """The arguments of an op on `value`, whether the last is a log, and the result's dtype."""
+        loc, spread, is_log = self._held()
+        dtype = loc.dtype
+        if not isinstance(value, Tensor):
+            dtype = result_dtype((dtype, True), (spread.dtype, True))
+            _, value = as_tensors(loc=loc.new_empty((), dtype=working_dtype(dtype, ())), value=value)
+        elif dtype != value.dtype or dtype != spread.dtype or dtype not in FLOATS:
+            batched, has_dims = len(self._batch_shape) > 0, value.dim() > 0
+            dtype = result_dtype((value.dtype, has_dims), (dtype, batched))
+            if value.dtype not in FLOATS and loc.dtype not in FLOATS:
+                dtype = result_dtype((spread.dtype, True))
+            dtype = result_dtype((dtype, batched or has_dims), (spread.dtype, batched))
+        elif value.is_cpu and loc.is_cpu and spread.is_cpu:
+            return (value, loc, spread), is_log, dtype
+        check_same_device(value=value, loc=loc, scale=spread)
+        named = (("value", value), ("loc", loc), ("scale", spread))
+        return tuple(floating(name, each, dtype) for name, each in named), is_log, dtype
+
+    def _tail(self, formula: normal_tails.Formula, value: Tensor) -> Tensor:
+        arguments, is_log, dtype = self._with_value(value)
+        working = normal_tails.precision(arguments)
+        value, loc, spread = (each.to(working) for each in arguments)
+        return formula(value, self._broadcast(loc), Spread(spread, is_log)).to(dtype)
+
+
+def _state_names(is_log: bool) -> dict[str, str]:
+    return {
+        "loc": "_loc",
+        "log_scale" if is_log else "scale": "_spread",
+        "batch_shape": "_batch_shape",
+        "validate_args": "_validate_args",
+    }
+
+
+def _only_if_given(generator: torch.Generator | None) -> dict[str, torch.Generator]:
+    """An override that was written for torch's class takes no `generator`."""
+    return {} if generator is None else {"generator": generator}
+
+
+def normal(
+    mean: Tensor | float,
+    std: Tensor | float,
+    size: Sequence[int] | None = None,
+    *,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """`torch.normal`, with gradients: `mean + std * noise`. `std` may be 0.
+
+    The result has shape `size`, to which both must broadcast, or else their common shape.
+
+    >>> mean = torch.tensor(12.0, requires_grad=True)
+    >>> normal(mean, 42.0, (1000,)).mean().backward()
+    >>> mean.grad
+    tensor(1.)
+    """
+    mean, std = as_tensors(mean=mean, std=std)
+    check_same_device(mean=mean, std=std)
+    shape = common_shape(mean=mean.shape, std=std.shape)
+    if size is not None:
+        own, shape = shape, as_shape("size", size)
+        if common_shape(size=shape, **{"mean and std": own}) != shape:
+            raise RuntimeError(f"mean and std {tuple(own)} don't broadcast to size {tuple(shape)}")
+    dtype = result_dtype((mean.dtype, True), (std.dtype, False))
+    mean, std = floating("mean", mean, dtype), floating("std", std, dtype)
+    validate.require_non_negative(std, "normal expects all elements of std >= 0.0")
+    return ops.rsample((mean, std), 0, shape, dtype, 0, generator)[0]

@@ -1,0 +1,1 @@
+"""Each op's plain-torch formula, and the choice between that and the kernel."""

@@ -1,0 +1,120 @@
+"""What all elementwise ops share: the choice of back end, dtypes, shapes and event sums."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchreparam._ops.dispatch import kernels_for
+from torchreparam._ops.fallback import FORMULAS
+from torchreparam._ops.noise import standard_normal
+
+
+class Spread(NamedTuple):
+    """An argument that is a `scale` or a `log_scale`."""
+
+    tensor: Tensor
+    is_log: bool
+
+    def scale(self) -> Tensor:
+        return self.tensor.exp() if self.is_log else self.tensor
+
+    def log_scale(self) -> Tensor:
+        return self.tensor if self.is_log else self.tensor.log()
+
+    def divide(self, x: Tensor) -> Tensor:
+        """`x / scale`, also for a scale that is out of the dtype's range."""
+        if not self.is_log:
+            return x / self.tensor
+        # Kept finite, so that 0 / scale is 0. Past the cap, any other quotient's square overflows.
+        cap = 709 if self.tensor.dtype == torch.float64 else 88
+        inverse_root = (self.tensor * -0.5).clamp(max=cap).exp()
+        return x * inverse_root * inverse_root
+
+    def standardize(self, value: Tensor, loc: Tensor) -> Tensor:
+        """`(value - loc) / scale`, also where the difference alone overflows."""
+        # Halving loses a subnormal's last bit, which can't matter beside a scale above 1.
+        large = self.tensor.detach() > (0 if self.is_log else 1)
+        half = torch.add(self.tensor.new_ones(()), large, alpha=-0.5)
+        return self.divide(torch.addcmul(value * half, loc, half, value=-1)) / half
+
+
+def working_dtype(dtype: torch.dtype, tensors: Sequence[Tensor]) -> torch.dtype:
+    """The dtype in which a result of `dtype` is computed from these tensors."""
+    wide = dtype == torch.float64 or any(tensor.dtype == torch.float64 for tensor in tensors)
+    return torch.float64 if wide else torch.float32
+
+
+class Op:
+    """An elementwise op: the kernel of the formula's name, or the formula itself.
+
+    The formula takes the noise, if the op draws, and then the arguments, all in the working dtype.
+    `spreads` are the positions of those that it takes as a `Spread`, and `summed` is the output
+    that is summed over event dimensions.
+    """
+
+    def __init__(
+        self,
+        formula: Callable[..., tuple[Tensor, ...]],
+        *,
+        spreads: tuple[int, ...],
+        draws: bool = False,
+        summed: int | None = None,
+    ) -> None:
+        self.name = formula.__name__
+        self.formula = formula
+        self.spreads = spreads
+        self.draws = draws
+        self.summed = summed
+        FORMULAS[self.name] = self.plain
+
+    def __call__(
+        self,
+        arguments: Sequence[Tensor],
+        logs: int,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        event_dims: int = 0,
+        generator: torch.Generator | None = None,
+    ) -> Sequence[Tensor]:
+        """The outputs, in `dtype` and in the broadcast of `shape` and the arguments' shapes.
+
+        The arguments are floating-point, and `logs` has a bit for each that is a `log_scale`.
+        """
+        if generator is not None and not isinstance(generator, torch.Generator):
+            raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}")
+        kernels = kernels_for(*arguments, dims=len(shape))
+        if kernels is not None:
+            return getattr(kernels, self.name)(arguments, logs, shape, dtype, event_dims, generator)
+        noise = None
+        if self.draws:
+            like = next((each for each in arguments if not each.is_cpu), arguments[0])
+            noise = standard_normal(shape, working_dtype(dtype, arguments), like, generator)
+        return self.plain(logs, shape, dtype, event_dims, noise, *arguments)
+
+    def plain(
+        self,
+        logs: int,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        event_dims: int,
+        noise: Tensor | None,
+        *arguments: Tensor,
+    ) -> list[Tensor]:
+        working = working_dtype(dtype, arguments)
+        inputs: list[Tensor | Spread] = [] if noise is None else [noise]
+        for position, argument in enumerate(arguments):
+            tensor = argument if argument.dtype == working else argument.to(working)
+            is_spread = position in self.spreads
+            inputs.append(Spread(tensor, bool(logs >> position & 1)) if is_spread else tensor)
+        outputs = []
+        for position, output in enumerate(self.formula(*inputs)):
+            if output.shape != tuple(shape):
+                # A copy, not a view, so that the result can be edited in place.
+                wider = torch.broadcast_tensors(output, output.new_empty(()).expand(shape))[0]
+                output = output if wider.shape == output.shape else wider.clone()
+            if position == self.summed and event_dims > 0:
+                output = output.sum(tuple(range(-event_dims, 0)))
+            outputs.append(output if dtype == working else output.to(dtype))
+        return outputs

@@ -1,0 +1,55 @@
+"""The Normal's ops in plain torch. Each has a twin of the same name in csrc/math/normal.h."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchreparam._ops.elementwise import Op, Spread
+
+LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+def log_density(z: Tensor, log_scale: Tensor) -> Tensor:
+    return (z * -0.5) * z - (log_scale + LOG_ROOT_TWO_PI)
+
+
+def normal_rsample(noise: Tensor, loc: Tensor, spread: Spread) -> tuple[Tensor]:
+    # Two roundings, as in torch, so that a seed gives torch's draws to the bit.
+    return (loc + spread.scale() * noise,)
+
+
+def normal_log_prob(value: Tensor, loc: Tensor, spread: Spread) -> tuple[Tensor]:
+    return (log_density(spread.standardize(value, loc), spread.log_scale()),)
+
+
+def normal_rsample_and_log_prob(
+    noise: Tensor, loc: Tensor, spread: Spread
+) -> tuple[Tensor, Tensor]:
+    (sample,) = normal_rsample(noise, loc, spread)
+    # The log-prob does not change with `loc`, but `autograd.grad` must be able to ask.
+    return sample, log_density(noise, spread.log_scale() + displacement(loc) * 0)
+
+
+def normal_sample_and_log_prob(noise: Tensor, loc: Tensor, spread: Spread) -> tuple[Tensor, Tensor]:
+    (sample,) = normal_rsample(noise, loc.detach(), Spread(spread.tensor.detach(), spread.is_log))
+    # (sample - loc) / scale, with the noise for its value and the sample held still.
+    shrinkage = torch.exp(-displacement(spread.log_scale()))
+    z = noise * shrinkage - spread.divide(displacement(loc))
+    return sample, log_density(z, spread.log_scale())
+
+
+def normal_entropy(spread: Spread) -> tuple[Tensor]:
+    return (spread.log_scale() + (0.5 + LOG_ROOT_TWO_PI),)
+
+
+def displacement(x: Tensor) -> Tensor:
+    """Zero, with the gradient of `x`. It is zero for an infinite `x` too."""
+    return torch.nan_to_num(x - x.detach(), nan=0.0)
+
+
+rsample = Op(normal_rsample, spreads=(1,), draws=True)
+log_prob = Op(normal_log_prob, spreads=(2,), summed=0)
+rsample_and_log_prob = Op(normal_rsample_and_log_prob, spreads=(1,), draws=True, summed=1)
+sample_and_log_prob = Op(normal_sample_and_log_prob, spreads=(1,), draws=True, summed=1)
+entropy = Op(normal_entropy, spreads=(0,), summed=0)
