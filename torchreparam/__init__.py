@@ -4,3 +4,7 @@ from torchreparam._backend import backend, use_backend
 from torchreparam._normal import Normal, normal
 
 __all__ = ["Normal", "backend", "normal", "use_backend"]
+
+# Pickles name a class by its module, and only this one is public.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -43,6 +43,12 @@ def common_shape(**shapes: torch.Size) -> torch.Size:
     return torch.Size(result)
 
 
+def broadcastable(a: torch.Size, b: torch.Size) -> bool:
+    if not b or a == b:
+        return True
+    return all(x == y or x == 1 or y == 1 for x, y in zip(a[::-1], b[::-1], strict=False))
+
+
 def check_same_device(**tensors: Tensor) -> None:
     """As in torch, a 0-dim CPU tensor goes with any device."""
     placed = {name: each.device for name, each in tensors.items() if each.dim() or not each.is_cpu}

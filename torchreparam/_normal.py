@@ -11,6 +11,7 @@ from torchreparam._arguments import (
     FLOATS,
     as_shape,
     as_tensors,
+    broadcastable,
     check_same_device,
     common_shape,
     floating,
@@ -184,8 +185,9 @@ class Normal(_TorchNormal):
 
     def __repr__(self) -> str:
         loc, spread, is_log = self._held()
+        shape = self._batch_shape
         shown = [
-            f"{name}: {self._broadcast(each) if self._batch_shape.numel() == 1 else self._batch_shape}"
+            f"{name}: {self._broadcast(each) if shape.numel() == 1 else shape}"
             for name, each in (("loc", loc), ("log_scale" if is_log else "scale", spread))
         ]
         return f"{type(self).__name__}({', '.join(shown)})"
@@ -232,7 +234,9 @@ class Normal(_TorchNormal):
     def _overrides(self, *methods: str) -> bool:
         cls, own = type(self), self.__dict__
         for name in methods:
-            if name in own or (cls is not Normal and getattr(cls, name) is not getattr(Normal, name)):
+            if name in own or (
+                cls is not Normal and getattr(cls, name) is not getattr(Normal, name)
+            ):
                 return True
         return False
 
@@ -241,27 +245,28 @@ class Normal(_TorchNormal):
         name = "log_scale" if is_log else "scale"
         tensors = (floating("loc", loc, torch.float32), floating(name, spread, torch.float32))
         domain = validate.LOG_OF_POSITIVE if is_log else validate.POSITIVE
-        if validate.all_inside(tensors, (validate.REAL, domain)) or 0 in self._batch_shape:
+        message = "a Normal's loc must not be NaN, and its scale must be positive"
+        if validate.all_inside(tensors, (validate.REAL, domain), message) or 0 in self._batch_shape:
             return
-        if is_log and validate.all_inside(tensors[:1], (validate.REAL,)):
+        if is_log and not loc.isnan().any():
             raise ValueError(
                 f"Expected parameter log_scale (Tensor of shape {tuple(spread.shape)}) of "
                 f"distribution {self!r} to be neither NaN nor -inf, but found invalid values:\n"
                 f"{spread}"
             )
-        Distribution.__init__(self, self._batch_shape, validate_args=True)  # raises, in torch's words
+        Distribution.__init__(
+            self, self._batch_shape, validate_args=True
+        )  # raises, in torch's words
 
     def _validate_sample(self, value: Tensor) -> None:
-        if not self._own_constraints and isinstance(value, Tensor) and value.dtype in FLOATS:
-            shape = self._batch_shape
-            fits = not shape or value.shape[-len(shape) :] == shape
-            if fits or all(
-                ours == theirs or 1 in (ours, theirs)
-                for ours, theirs in zip(reversed(shape), reversed(value.shape), strict=False)
-            ):
-                if validate.all_inside((value,), (validate.REAL,)):
-                    return
-        super()._validate_sample(value)
+        """One native pass where all is well. Otherwise torch's own check, for its messages."""
+        if (
+            self._own_constraints
+            or not (isinstance(value, Tensor) and value.dtype in FLOATS)
+            or not broadcastable(value.shape, self._batch_shape)
+            or not validate.all_inside((value,), (validate.REAL,), "value must not be NaN")
+        ):
+            super()._validate_sample(value)
 
     def _check_scale_for_sample(self) -> None:
         _, spread, is_log = self._held()
@@ -293,7 +298,9 @@ class Normal(_TorchNormal):
         dtype = loc.dtype
         if not isinstance(value, Tensor):
             dtype = result_dtype((dtype, True), (spread.dtype, True))
-            _, value = as_tensors(loc=loc.new_empty((), dtype=working_dtype(dtype, ())), value=value)
+            _, value = as_tensors(
+                loc=loc.new_empty((), dtype=working_dtype(dtype, ())), value=value
+            )
         elif dtype != value.dtype or dtype != spread.dtype or dtype not in FLOATS:
             batched, has_dims = len(self._batch_shape) > 0, value.dim() > 0
             dtype = result_dtype((value.dtype, has_dims), (dtype, batched))

@@ -12,35 +12,61 @@ using math::kBlockCounters;
 template <class V>
 void fill_words(const math::Key& shared_key, int64_t first_block, int64_t blocks, void* words) {
   const math::Key key = shared_key;  // a copy, which the stores can't alias
+  constexpr int kTogether = std::min(2, kBlockCounters / kLanes<V>);
   auto* to = static_cast<math::Real<V>*>(words);
-  for (int64_t block = 0; block < blocks; ++block, to += 4 * kBlockCounters) {
-#pragma GCC unroll 2
-    for (int lane = 0; lane < kBlockCounters; lane += kLanes<V>) {
-      const auto quad = math::random_words<V>(key, (first_block + block) * kBlockCounters + lane);
-#pragma GCC unroll 4
-      for (int j = 0; j < 4; ++j) store(to + j * kBlockCounters + lane, quad.word[j]);
+  for (int64_t block = first_block; block < first_block + blocks;
+       ++block, to += 4 * kBlockCounters) {
+    for (int lane = 0; lane < kBlockCounters; lane += kTogether * kLanes<V>) {
+      math::Quad<math::Bits<V>> quads[kTogether];
+      TR_UNROLL
+      for (int i = 0; i < kTogether; ++i) {
+        quads[i] = math::counters<V>(key, block * kBlockCounters + lane + i * kLanes<V>);
+      }
+      math::philox(quads, key.word[0], key.word[1]);
+      TR_UNROLL
+      for (int i = 0; i < 4 * kTogether; ++i) {
+        store(to + i % 4 * kBlockCounters + lane + i / 4 * kLanes<V>, quads[i / 4].word[i % 4]);
+      }
     }
   }
 }
 
+// Loops with short dependency chains overlap their iterations, where one long loop would not.
 template <class T>
 void fill_noise(const math::Key& key, int64_t first_block, int64_t blocks, T* to) {
   using V = Vector<T>;
-  // Two loops with short dependency chains overlap their iterations; one long one does not.
-  alignas(64) T words[(kTile / math::kBlockElements<V> + 1) * 4 * kBlockCounters];
-  fill_words<V>(key, first_block, blocks, words);
-  for (int64_t block = 0; block < blocks; ++block, to += math::kBlockElements<V>) {
-    for (int lane = 0; lane < kBlockCounters; lane += kLanes<V>) {
-      math::Quad<math::Bits<V>> quad;
-#pragma GCC unroll 4
-      for (int j = 0; j < 4; ++j) {
-        quad.word[j] = load<math::Bits<V>>(words + (4 * block + j) * kBlockCounters + lane);
+  constexpr int kMostCounters = (kTile / math::kBlockElements<V> + 1) * kBlockCounters;
+  alignas(64) T words[4 * kMostCounters], radii[math::kPairs<V> * kMostCounters];
+  const auto for_each_pair = [&](auto visit) __attribute__((always_inline)) {
+    for (int64_t block = 0; block < blocks; ++block) {
+      TR_UNROLL
+      for (int lane = 0; lane < kBlockCounters; lane += kLanes<V>) {
+        math::Quad<math::Bits<V>> quad;
+        TR_UNROLL
+        for (int j = 0; j < 4; ++j) {
+          quad.word[j] = load<math::Bits<V>>(words + (4 * block + j) * kBlockCounters + lane);
+        }
+        TR_UNROLL
+        for (int pair = 0; pair < math::kPairs<V>; ++pair) {
+          visit(quad, pair, (block * math::kPairs<V> + pair) * kBlockCounters, lane);
+        }
       }
-      const math::Draws<V> draws = math::normal_draws<V>(quad);
-#pragma GCC unroll 4
-      for (int j = 0; j < math::kDraws<V>; ++j) store(to + j * kBlockCounters + lane, draws.draw[j]);
     }
+  };
+  fill_words<V>(key, first_block, blocks, words);
+  for_each_pair([&](const auto& quad, int pair, int64_t row, int lane)
+                    __attribute__((always_inline)) {
+                      store(radii + row + lane, math::radial_uniform<V>(quad, pair));
+                    });
+  for (int64_t i = 0; i < blocks * math::kPairs<V> * kBlockCounters; i += kLanes<V>) {
+    store(radii + i, math::squared_radius(load<V>(radii + i)));
   }
+  for_each_pair(
+      [&](const auto& quad, int pair, int64_t row, int lane) __attribute__((always_inline)) {
+        const auto [a, b] = math::pair_of_draws(load<V>(radii + row + lane), quad, pair);
+        store(to + 2 * row + lane, a);
+        store(to + 2 * row + kBlockCounters + lane, b);
+      });
 }
 
 }  // namespace
@@ -49,7 +75,8 @@ template <class T>
 void noise_tile(const math::Key& key, int64_t first, int count, T* to) {
   constexpr int kBlock = math::kBlockElements<T>;
   const int skipped = first % kBlock;
-  if (skipped == 0 && count % kBlock == 0) return fill_noise(key, first / kBlock, count / kBlock, to);
+  if (skipped == 0 && count % kBlock == 0)
+    return fill_noise(key, first / kBlock, count / kBlock, to);
   alignas(64) T whole_blocks[kTile + kBlock];
   fill_noise(key, first / kBlock, divide_up(skipped + count, kBlock), whole_blocks);
   std::copy_n(whole_blocks + skipped, count, to);

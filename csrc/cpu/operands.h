@@ -68,13 +68,13 @@ class Reader {
       noise_tile(key_, offset_ + offset, count, to);
       return to;
     }
-    layout_.for_each_rectangle(
-        position, count, [&](int64_t first, int64_t done, int64_t rows, int64_t columns) {
-          for (int64_t row = 0; row < rows; ++row) {
-            noise_tile(key_, offset_ + first + row * layout_.strides[1], columns,
-                       buffer_ + done + row * columns);
-          }
-        });
+    layout_.for_each_rectangle(position, count,
+                               [&](int64_t first, int64_t done, int64_t rows, int64_t columns) {
+                                 for (int64_t row = 0; row < rows; ++row) {
+                                   noise_tile(key_, offset_ + first + row * layout_.strides[1],
+                                              columns, buffer_ + done + row * columns);
+                                 }
+                               });
     std::fill(buffer_ + count, buffer_ + round_up(count, kPad), T{});
     if (kept) write_tile(buffer_, kept + offset_, kDType<T>, layout_, position, count);
     return buffer_;
@@ -117,7 +117,8 @@ class Writer {
   // Where the pass is to write this tile.
   T* begin_tile(int64_t position, int count) {
     in_place_ = false;
-    if (!target_.data || !sums_.empty() || target_.dtype != kDType<T> || count % kPad) return buffer_;
+    if (!target_.data || !sums_.empty() || target_.dtype != kDType<T> || count % kPad)
+      return buffer_;
     const int64_t offset = layout_.contiguous_offset(position, count);
     in_place_ = offset >= 0;
     return in_place_ ? static_cast<T*>(target_.data) + offset : buffer_;

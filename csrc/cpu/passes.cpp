@@ -20,7 +20,7 @@ TR_INLINE void run_pass(math::Options options, const T* const* inputs, T* const*
   std::copy_n(outputs, Results::kSize, to);
   for (int64_t i = 0; i < count; i += kLanes<V>) {
     const Results results = Pass::apply(options, load<V>(from[kInput] + i)...);
-#pragma GCC unroll 4
+    TR_UNROLL
     for (int output = 0; output < Results::kSize; ++output) {
       store(to[output] + i, results.value[output]);
     }

@@ -180,16 +180,15 @@ const T* read_tile(void* data, DType dtype, const Layout& layout, int64_t positi
                    T* buffer) {
   alignas(64) double raw[kTile];
   const int64_t offset = count % kPad == 0 ? layout.contiguous_offset(position, count) : -1;
-  void* dense;
+  if (offset >= 0 && dtype == kDType<T>) return static_cast<const T*>(data) + offset;
+  void* dense = dtype == kDType<T> ? static_cast<void*>(buffer) : raw;
   if (offset >= 0) {
     dense = advance(data, offset, dtype);
   } else {
-    dense = dtype == kDType<T> ? static_cast<void*>(buffer) : raw;
     copy_elements<true>(dense, data, dtype, layout, position, count);
     std::fill(advance(dense, count, dtype), advance(dense, round_up(count, kPad), dtype), 0);
   }
-  if (dtype == kDType<T>) return static_cast<const T*>(dense);
-  convert(dense, dtype, buffer, kDType<T>, count);
+  if (dtype != kDType<T>) convert(dense, dtype, buffer, kDType<T>, count);
   return buffer;
 }
 
@@ -218,9 +217,11 @@ void add_tile(const T* tile, double* sums, const Layout& layout, int64_t positio
             add_column(from + i, columns, to + i * steps.column, steps.row, rows);
           }
         } else if (steps.column == 0) {
-          for (int64_t i = 0; i < rows; ++i) to[i * steps.row] += sum_row(from + i * columns, columns);
+          for (int64_t i = 0; i < rows; ++i)
+            to[i * steps.row] += sum_row(from + i * columns, columns);
         } else {
-          for (int64_t i = 0; i < rows; ++i) add_row(from + i * columns, to + i * steps.row, columns);
+          for (int64_t i = 0; i < rows; ++i)
+            add_row(from + i * columns, to + i * steps.row, columns);
         }
       });
 }

@@ -63,7 +63,8 @@ struct Map {
         sizes[kept - 1] *= sizes[dim];
         continue;
       }
-      for (int i = 0; i < operand_count(); ++i) operands[i].strides[kept] = operands[i].strides[dim];
+      for (int i = 0; i < operand_count(); ++i)
+        operands[i].strides[kept] = operands[i].strides[dim];
       sizes[kept++] = sizes[dim];
     }
     dims = kept;

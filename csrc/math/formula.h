@@ -94,7 +94,7 @@ struct Divisor {
   TR_INLINE V standardize(V value, V loc) const {
     const V difference = value - loc;
     const auto overflowed = abs(difference) == kInfinity<V>;
-    if (!any(overflowed)) return divide(difference);
+    if (!TR_RARELY(overflowed)) return divide(difference);
     return select(overflowed, divide(value * 0.5f - loc * 0.5f) * 2, divide(difference));
   }
 

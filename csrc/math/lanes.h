@@ -42,6 +42,9 @@ TR_INLINE V abs(V x) {
   return bit_cast<V>(to_bits(x) & ~to_bits(splat<V>(-0.0)));
 }
 
+// Whether any lane needs a path that almost no input takes.
+#define TR_RARELY(mask) __builtin_expect(any(mask), false)
+
 // Both give b if either is NaN.
 template <class V>
 TR_INLINE V larger(V a, V b) {

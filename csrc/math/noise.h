@@ -35,31 +35,50 @@ TR_INLINE V open_uniform(Bits<V> high, Bits<V> low) {
   return (upper + open_uniform<V>(low)) * 0x1p-32;
 }
 
-// t in [-1, 1] picks a point of the right half circle, and the sign bit of `side` mirrors it.
+// Box-Muller makes two draws from a uniform and an angle. A counter's words hold two such pairs for
+// floats, and one for doubles. The three steps are apart so that a loop may run them apart.
 template <class V>
-TR_INLINE Direction<V> box_muller(V uniform, V t, Bits<V> side) {
-  const V length = sqrt(log_of_normal(uniform) * -2);
-  const V radius = bit_cast<V>(to_bits(length) ^ (side & to_bits(splat<V>(-0.0))));
+inline constexpr int kPairs = kDraws<V> / 2;
+
+template <class V>
+TR_INLINE V radial_uniform(const Quad<Bits<V>>& words, int pair) {
+  if constexpr (kSingle<V>) {
+    return open_uniform<V>(words.word[2 * pair]);
+  } else {
+    return open_uniform<V>(words.word[0], words.word[1]);
+  }
+}
+
+// Its root reaches 6.76 for floats and 9.49 for doubles, and so do the tails.
+template <class V>
+TR_INLINE V squared_radius(V uniform) {
+  return log_of_normal(uniform) * -2;
+}
+
+// t in [-1, 1] picks a point of the right half circle, and the last word's top bit mirrors it.
+template <class V>
+TR_INLINE Direction<V> pair_of_draws(V squared_radius, const Quad<Bits<V>>& words, int pair) {
+  const Bits<V> last = words.word[kSingle<V> ? 2 * pair + 1 : 3];
+  V t = from_signed_word<V>(last << 1) * 0x1p-31f;
+  if constexpr (!kSingle<V>) {
+    t = fma(t, 0x1p-32, fma(from_signed_word<V>(words.word[2]), 0x1p-31, 0x1p-32));
+  }
+  const Bits<V> sign = (last & 0x80000000) << (kSingle<V> ? 0 : 32);
+  const V radius = bit_cast<V>(to_bits(sqrt(squared_radius)) ^ sign);
   const Direction<V> unit = direction(t);
   return {radius * unit.cosine, radius * unit.sine};
 }
 
-// The tails reach 6.76 for floats and 9.49 for doubles.
 template <class V>
 TR_INLINE Draws<V> normal_draws(const Quad<Bits<V>>& words) {
-  const Bits<V>* word = words.word;
-  if constexpr (kSingle<V>) {
-    const auto [a, b] =
-        box_muller(open_uniform<V>(word[0]), from_signed_word<V>(word[1] << 1) * 0x1p-31f, word[1]);
-    const auto [c, d] =
-        box_muller(open_uniform<V>(word[2]), from_signed_word<V>(word[3] << 1) * 0x1p-31f, word[3]);
-    return {{a, b, c, d}};
-  } else {
-    const V t = fma(from_signed_word<V>(word[3] << 1), 0x1p-63,
-                    fma(from_signed_word<V>(word[2]), 0x1p-31, 0x1p-32));
-    const auto [a, b] = box_muller(open_uniform<V>(word[0], word[1]), t, word[3] << 32);
-    return {{a, b}};
+  Draws<V> draws;
+  TR_UNROLL
+  for (int pair = 0; pair < kPairs<V>; ++pair) {
+    const auto [a, b] = pair_of_draws(squared_radius(radial_uniform<V>(words, pair)), words, pair);
+    draws.draw[2 * pair] = a;
+    draws.draw[2 * pair + 1] = b;
   }
+  return draws;
 }
 
 }  // namespace torchreparam::math

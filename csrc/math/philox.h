@@ -16,34 +16,41 @@ struct Quad {
   Words word[4];
 };
 
-// One counter in each lane. A lane of 64 bits holds its word in the low half.
-template <class Words>
-TR_INLINE Quad<Words> philox(Quad<Words> x, uint32_t key0, uint32_t key1) {
-#if !defined(__CUDACC__)
-#pragma GCC unroll 10
-#endif
+// Turns counters into random words, in place, one counter in each lane. A lane of 64 bits holds its
+// word in the low half. The quads take each round together, so that one hides another's latency.
+template <class Words, int kQuads>
+TR_INLINE void philox(Quad<Words> (&quads)[kQuads], uint32_t key0, uint32_t key1) {
+  TR_UNROLL
   for (int round = 0; round < 10; ++round) {
-    const Product<Words> a = multiply_wide(x.word[0], 0xD2511F53u);
-    const Product<Words> b = multiply_wide(x.word[2], 0xCD9E8D57u);
-    x = {{b.high ^ (x.word[1] ^ key0), b.low, a.high ^ (x.word[3] ^ key1), a.low}};
+    TR_UNROLL
+    for (Quad<Words>& x : quads) {
+      const Product<Words> a = multiply_wide(x.word[0], 0xD2511F53u);
+      const Product<Words> b = multiply_wide(x.word[2], 0xCD9E8D57u);
+      x = {{b.high ^ (x.word[1] ^ key0), b.low, a.high ^ (x.word[3] ^ key1), a.low}};
+    }
     key0 += 0x9E3779B9u;
     key1 += 0xBB67AE85u;
   }
-  return x;
 }
 
-// The words of the counters first, first + 1, ..., one in each lane of V. `first` is a multiple of
-// the number of lanes, so no lane carries into the second word.
+// The counters first, first + 1, ..., one in each lane of V. `first` is a multiple of the number of
+// lanes, so no lane carries into the second word.
 template <class V>
-TR_INLINE Quad<Bits<V>> random_words(const Key& key, uint64_t first) {
+TR_INLINE Quad<Bits<V>> counters(const Key& key, uint64_t first) {
   Bits<V> lanes{};
   if constexpr (kLanes<V> > 1) {
     for (int lane = 0; lane < kLanes<V>; ++lane) lanes[lane] = lane;
   }
   const Bits<V> zero{};
-  return philox<Bits<V>>({{lanes + uint32_t(first), zero + uint32_t(first >> 32),
-                           zero + key.word[2], zero + key.word[3]}},
-                         key.word[0], key.word[1]);
+  return {{lanes + uint32_t(first), zero + uint32_t(first >> 32), zero + key.word[2],
+           zero + key.word[3]}};
+}
+
+template <class V>
+TR_INLINE Quad<Bits<V>> random_words(const Key& key, uint64_t first) {
+  Quad<Bits<V>> quads[] = {counters<V>(key, first)};
+  philox(quads, key.word[0], key.word[1]);
+  return quads[0];
 }
 
 }  // namespace torchreparam::math

@@ -64,7 +64,8 @@ struct Elementwise : torch::autograd::Function<Elementwise> {
     for (const Call& call : calls) {
       const at::TensorList arguments = take(all_arguments, call.signature().arguments);
       Tensor randomness = key.value_or(Tensor());
-      const variable_list outputs = call.add_forward(launch, arguments, randomness, stream++, saved);
+      const variable_list outputs =
+          call.add_forward(launch, arguments, randomness, stream++, saved);
       result.insert(result.end(), outputs.begin(), outputs.end());
       if (!saved) continue;
       call.save(arguments, *saved);
@@ -87,8 +88,8 @@ inline variable_list run_calls(at::TensorList arguments, c10::ArrayRef<Call> cal
                                const std::optional<at::Generator>& generator) {
   std::optional<Tensor> key;
   if (calls[0].op().draws()) key = draw_key(generator);
-  const bool wanted = at::GradMode::is_enabled() &&
-                      torch::autograd::any_variable_requires_grad(arguments.vec());
+  const bool wanted =
+      at::GradMode::is_enabled() && torch::autograd::any_variable_requires_grad(arguments.vec());
   return wanted ? Elementwise::apply(arguments, calls, key)
                 : Elementwise::run(arguments, calls, key, nullptr);
 }

@@ -133,7 +133,8 @@ class Call {
                              at::TensorList gradients, const Tensor& randomness,
                              uint32_t stream) const {
     Space space(shape_);
-    if (!is_key(randomness)) space.follow(gradients[0].defined() && op().draws() ? gradients : saved);
+    if (!is_key(randomness))
+      space.follow(gradients[0].defined() && op().draws() ? gradients : saved);
     math::Options options{logs_};
     for (int i = 0; i < signature().outputs; ++i) options.unused |= !gradients[i].defined() << i;
     variable_list found(signature().arguments), to_fill(signature().arguments);
@@ -208,7 +209,7 @@ class Call {
       } else if (role != math::Source::kNoise) {
         launch.add_input(arguments[index], derivation(role, is_log(index)));
       } else if (is_key(randomness)) {
-        launch.add_noise(randomness, stream, kept);
+        launch.add_noise(randomness, stream, kept.defined() ? kept.data_ptr() : nullptr);
       } else {
         launch.add_input(randomness);
       }

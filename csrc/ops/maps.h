@@ -29,6 +29,12 @@ inline void check_ordinary(const Tensor& tensor) {
               tensor.sizes(), " has had its memory freed");
 }
 
+inline void check_key(const Tensor& key) {
+  check_ordinary(key);
+  TORCH_CHECK_VALUE(key.scalar_type() == at::kLong && key.numel() == 4,
+                    "key must hold four int64 words, but got ", key.scalar_type(), key.sizes());
+}
+
 inline bool broadcasts_to(IntArrayRef from, IntArrayRef to) {
   return from.size() <= to.size() &&
          std::equal(from.rbegin(), from.rend(), to.rbegin(),
@@ -43,8 +49,8 @@ class Space {
     TORCH_CHECK(std::all_of(shape.begin(), shape.end(), [](int64_t size) { return size >= 0; }),
                 "shape ", shape, " has a negative dimension");
     uint64_t product = 0;
-    TORCH_CHECK(!c10::safe_multiplies_u64(shape, &product) && product < uint64_t{1} << 59,
-                "shape ", shape, " has too many elements to allocate");
+    TORCH_CHECK(!c10::safe_multiplies_u64(shape, &product) && product < uint64_t{1} << 59, "shape ",
+                shape, " has too many elements to allocate");
     elements_ = product;
     std::iota(order_.rbegin(), order_.rend(), 0);
   }
@@ -110,14 +116,13 @@ class Launch {
     ++maps_.back().input_count;
   }
 
-  // Noise from the key, which is left in `kept` if that is defined. The space is row-major.
-  void add_noise(const Tensor& key, uint32_t stream, const Tensor& kept = {}) {
-    check_ordinary(key);
-    TORCH_CHECK_VALUE(key.scalar_type() == at::kLong && key.numel() == 4,
-                      "key must hold four int64 words, but got ", key.scalar_type(), key.sizes());
-    Operand& operand = next_operand(kept, 0);
+  // Noise from the key, which is left in `kept` unless that is null. The space is row-major.
+  void add_noise(const Tensor& key, uint32_t stream, void* kept) {
+    check_key(key);
+    Operand& operand = next_operand({}, 0);
     Map& map = maps_.back();
     operand.is_noise = true;
+    operand.data = kept;
     for (int dim = 0; dim < map.dims; ++dim) {
       operand.strides[dim] = dim == 0 ? 1 : operand.strides[dim - 1] * map.sizes[dim - 1];
     }
@@ -132,7 +137,8 @@ class Launch {
     ++maps_.back().output_count;
     if (space_->elements() > 0 || !operand.data) return;
     for (int64_t i = 0; i < tensor.numel(); ++i) {  // each is a sum of nothing
-      memset(static_cast<char*>(operand.data) + i * tensor.element_size(), 0, tensor.element_size());
+      memset(static_cast<char*>(operand.data) + i * tensor.element_size(), 0,
+             tensor.element_size());
     }
   }
 

@@ -27,7 +27,8 @@ void bind_elementwise(py::module_& module, int op) {
        [op](const variable_list& arguments, uint32_t logs, const std::vector<int64_t>& shape,
             at::ScalarType dtype, int64_t event_dims,
             const std::optional<at::Generator>& generator) {
-         return run_calls(arguments, Call(op, arguments, logs, shape, dtype, event_dims), generator);
+         return run_calls(arguments, Call(op, arguments, logs, shape, dtype, event_dims),
+                          generator);
        });
 }
 

@@ -14,20 +14,19 @@ inline Tensor draw_key(const std::optional<at::Generator>& generator) {
 }
 
 inline Tensor make_noise(const Tensor& key, uint32_t stream, IntArrayRef shape, bool in_double) {
-  const Space space(shape);
-  const Tensor noise = space.empty(in_double ? at::kDouble : at::kFloat);
+  const Tensor noise = at::detail::empty_cpu(shape, in_double ? at::kDouble : at::kFloat);
+  // Flat, so that the shape may have any number of dimensions.
+  const Space space(Shape{noise.numel()});
   Launch launch;
   launch.add_map(math::kPassId<math::Copy>, space, in_double);
-  launch.add_noise(key, stream, noise);
+  launch.add_noise(key, stream, noise.data_ptr());
   launch.add_output({});
   launch.run();
   return noise;
 }
 
 inline Tensor philox_words(const Tensor& key, int64_t count) {
-  check_ordinary(key);
-  TORCH_CHECK_VALUE(key.scalar_type() == at::kLong && key.numel() == 4,
-                    "key must hold four int64 words");
+  check_key(key);
   TORCH_CHECK_VALUE(count >= 0 && count % 64 == 0, "count must be a multiple of 64, not ", count);
   const Tensor words = at::detail::empty_cpu({count}, at::kInt);
   cpu::philox_words(load_key(key.contiguous().const_data_ptr<int64_t>(), 0), count,

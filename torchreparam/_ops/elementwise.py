@@ -46,6 +46,13 @@ def working_dtype(dtype: torch.dtype, tensors: Sequence[Tensor]) -> torch.dtype:
     return torch.float64 if wide else torch.float32
 
 
+def savable(tensor: Tensor) -> Tensor:
+    """An inference tensor can't be saved for backward, but a copy of it can."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or not tensor.is_inference():
+        return tensor
+    return tensor.clone()
+
+
 class Op:
     """An elementwise op: the kernel of the formula's name, or the formula itself.
 
@@ -105,7 +112,7 @@ class Op:
         working = working_dtype(dtype, arguments)
         inputs: list[Tensor | Spread] = [] if noise is None else [noise]
         for position, argument in enumerate(arguments):
-            tensor = argument if argument.dtype == working else argument.to(working)
+            tensor = savable(argument) if argument.dtype == working else argument.to(working)
             is_spread = position in self.spreads
             inputs.append(Spread(tensor, bool(logs >> position & 1)) if is_spread else tensor)
         outputs = []

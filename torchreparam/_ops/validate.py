@@ -12,15 +12,22 @@ from torchreparam._ops.dispatch import kernels_for
 REAL, NON_NEGATIVE, POSITIVE, LOG_OF_POSITIVE = range(4)
 
 
-def all_inside(tensors: Sequence[Tensor], domains: Sequence[int]) -> bool:
-    """Whether each floating-point tensor lies in its domain. True if there are no values yet."""
+def all_inside(tensors: Sequence[Tensor], domains: Sequence[int], message: str) -> bool:
+    """Whether each floating-point tensor lies in its domain.
+
+    Under a compiler or a tracer there are no values to look at. The answer is then True, and the
+    program gets an assertion that raises RuntimeError with `message` when it runs.
+    """
     kernels = kernels_for(*tensors)
     if kernels is not None:
         return kernels.all_inside(tensors, domains)
-    return all(
-        tensor.is_meta or bool(torch._is_all_true(inside(tensor, domain)))
-        for tensor, domain in zip(tensors, domains, strict=True)
-    )
+    for tensor, domain in zip(tensors, domains, strict=True):
+        verdict = torch._is_all_true(inside(tensor, domain))
+        if _is_abstract(tensor):
+            torch._assert_async(verdict, message)
+        elif not verdict:
+            return False
+    return True
 
 
 def inside(tensor: Tensor, domain: int) -> Tensor:
@@ -29,13 +36,15 @@ def inside(tensor: Tensor, domain: int) -> Tensor:
 
 
 def require_non_negative(scale: Tensor, message: str) -> None:
-    """Raises RuntimeError unless `scale >= 0`, with no graph break and no wait for a device."""
-    if scale.is_cpu and not torch.compiler.is_compiling() and not _is_abstract():
-        if not all_inside((scale,), (NON_NEGATIVE,)):
-            raise RuntimeError(message)
-    else:
+    """Raises RuntimeError unless `scale >= 0`, with no wait for a device."""
+    if not scale.is_cpu:
         torch._assert_async(torch._is_all_true(scale >= 0), message)
+    elif not all_inside((scale,), (NON_NEGATIVE,), message):
+        raise RuntimeError(message)
 
 
-def _is_abstract() -> bool:
-    return torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+def _is_abstract(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or tensor.is_meta:
+        return True
+    modes = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (modes.FAKE, modes.PROXY))

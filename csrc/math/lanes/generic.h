@@ -12,7 +12,7 @@ namespace torchreparam::math {
 template <class V, class Function>
 TR_INLINE V each_lane(Function function) {
   V result{};
-#pragma GCC unroll 16
+  TR_UNROLL
   for (unsigned lane = 0; lane < sizeof(V) / sizeof(result[0]); ++lane) {
     result[lane] = function(lane);
   }

@@ -9,8 +9,11 @@
 
 #if defined(__CUDACC__)
 #define TR_INLINE __host__ __device__ __forceinline__
+#define TR_UNROLL
 #else
 #define TR_INLINE inline __attribute__((always_inline))
+// Unrolls a short loop of fixed length, as nvcc does unasked.
+#define TR_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace torchreparam::math {
