@@ -280,3 +280,38 @@ def test_format_1_opens():
     assert by_log.loc.requires_grad
     assert by_log.entropy()[0].tolist() == pytest.approx([-108.58106, 1.4189385])
     assert by_log.log_prob(T(math.nan)).isnan().all()  # validate_args=False was kept
+
+
+class Stored(tr.Normal):
+    scale = property(lambda self: self.kept, lambda self, scale: setattr(self, "kept", scale))
+
+    def __getstate__(self):
+        return dict(self.__dict__)
+
+
+class Learnable(torch.nn.Module, tr.Normal):
+    def __init__(self):
+        super().__init__()
+        self.loc, self.scale = (torch.nn.Parameter(torch.ones(3)) for _ in range(2))
+        td.Distribution.__init__(self, torch.Size([3]))
+
+
+class Diagonal(tr.Normal):
+    def __init__(self, loc, scale):
+        super().__init__(loc, scale)
+        td.Distribution.__init__(self, loc.shape[:-1], loc.shape[-1:])
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: Stored(torch.ones(1), 1.0).expand((3,)), (3,)),
+        (Learnable, (3,)),
+        (lambda: Diagonal(torch.ones(2, 3), 1.0), (2, 3)),
+    ],
+)
+def test_subclasses_that_keep_their_parameters_their_own_way(make, shape):
+    for q in (make(), copy.deepcopy(make())):
+        value = q.rsample((2,))
+        assert value.shape[1:] == q.batch_shape + q.event_shape == shape
+        torch.testing.assert_close(q.log_prob(value), td.Normal(1.0, 1.0).log_prob(value))

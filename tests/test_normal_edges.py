@@ -145,3 +145,23 @@ def test_normal_has_the_gradient_that_torch_normal_lacks():
     assert mean.grad.item() == pytest.approx(24, abs=0.3)
     assert std.grad.item() == pytest.approx(84, abs=0.5)
     assert tr.normal(mean, 0.0, (3,)).tolist() == [12, 12, 12]
+
+
+@pytest.mark.parametrize("std", [7e4, 2e-8])
+def test_normal_does_not_round_a_number_to_half_precision(std):
+    draws = tr.normal(torch.zeros(1000, dtype=torch.float16), std)
+    torch.manual_seed(0)
+    assert torch.equal(draws, tr.normal(torch.zeros(1000), std).half())
+
+
+def test_a_saturated_cdf_has_no_gradient():
+    parameters = leaves(0, 1e-30, dtype=torch.float64)
+    found = tr.Normal(*parameters).cdf(T([-1e270, 1e270], dtype=torch.float64))
+    assert [each.item() for each in torch.autograd.grad(found.sum(), parameters)] == [0, 0]
+
+
+def test_the_kernel_gives_a_masked_infinite_log_prob_no_gradient():
+    arguments = leaves(0, 1e30, 1e-15)
+    with tr.use_backend("native"):
+        found = tr.Normal(*arguments[1:]).log_prob(arguments[0])
+    assert [each.item() for each in torch.autograd.grad(found, arguments, T(0.0))] == [0, 0, 0]

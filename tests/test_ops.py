@@ -47,6 +47,8 @@ BROADCASTS = [
     ((9001,), [(3,), (3,), (9001, 3)]),
     ((3,), [(9001,), (9001,), (3, 9001)]),
     ((), [(70, 1), (1, 1301), (70, 1301)]),
+    ((64,), [(), (1025,), (64, 1025)]),
+    ((9,), [(2049,), (2049,), (9, 2049)]),
     ((), [(9001, 2), (9001, 1), (2,)]),
     ((2,), [(5, 1, 7, 1), (11, 1, 13), (1, 7, 13)]),
 ]
@@ -77,8 +79,8 @@ def noise_of(row, sample_shape, arguments):
     shape = sample_shape + torch.broadcast_shapes(*(each.shape for each in arguments))
     wide = any(each.dtype == torch.float64 for each in arguments)
     torch.manual_seed(SEED)
-    zero = torch.zeros(shape, dtype=torch.float64 if wide else torch.float32)
-    return tr.Normal(zero, 1.0).rsample().double()
+    zero = torch.zeros(shape.numel(), dtype=torch.float64 if wide else torch.float32)
+    return tr.Normal(zero, 1.0).rsample().view(shape).double()
 
 
 def reference(row, form, noise, arguments):
@@ -155,7 +157,9 @@ def test_random_shapes_and_strides(backend, row):
     choose = random.Random(row.name)
     for _ in range(40):
         shape = [choose.choice([1, 2, 3, 8, 17, 40]) for _ in range(choose.randint(1, 3))]
-        shape.insert(choose.randint(0, len(shape)), choose.choice([1, 5, 64, 130, 1100]))
+        shape.insert(
+            choose.randint(0, len(shape)), choose.choice([1, 5, 64, 130, 1025, 1026, 1100, 8193])
+        )
         while torch.Size(shape).numel() > 100_000:
             shape.pop(0)
         shapes = [[choose.choice([1, size, size]) for size in shape] for _ in row.kinds]

@@ -10,11 +10,12 @@ from torch.overrides import is_tensor_like
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
-def as_tensors(**arguments: Tensor | float) -> list[Tensor]:
-    """Tensors as they are, and numbers in the dtype and on the device of the first tensor."""
+def as_tensors(dtype: torch.dtype | None = None, /, **arguments: Tensor | float) -> list[Tensor]:
+    """Tensors as they are, and numbers on the first tensor's device, by default in its dtype."""
     tensors = {name: value for name, value in arguments.items() if is_tensor_like(value)}
     first = next((value for value in tensors.values() if isinstance(value, Tensor)), None)
-    dtype = first.dtype if first is not None and first.dtype in FLOATS else None
+    if dtype is None and first is not None and first.dtype in FLOATS:
+        dtype = first.dtype
     result = []
     for name, value in arguments.items():
         if name not in tensors:

@@ -70,10 +70,8 @@ class Normal(_TorchNormal):
         shape = loc.shape
         if shape != spread.shape:
             shape = common_shape(**{"loc": shape, name: spread.shape})
-        self._loc, self._spread, self._is_log = loc, spread, log_scale is not None
+        self._hold(loc, spread, log_scale is not None, shape)
         self._batch_shape, self._event_shape = shape, _EMPTY
-        if self._own_parameters:
-            self.loc, self.scale = Normal.loc.fget(self), Normal.scale.fget(self)  # type: ignore[attr-defined]
         if validate_args is not None:
             self._validate_args = validate_args
         if self._own_constraints:
@@ -113,8 +111,8 @@ class Normal(_TorchNormal):
         new = self._get_checked_instance(Normal, _instance)
         shape = torch.Size(batch_shape)
         # torch's own `expand` says whether the shape fits, and what a size of -1 stands for.
-        shape = self._broadcast(self._held()[0]).expand(shape).shape
-        new._loc, new._spread, new._is_log = self._held()
+        shape = self.loc.expand(shape).shape
+        new._hold(*self._held(), shape)
         Distribution.__init__(new, shape, validate_args=False)
         new._validate_args = self._validate_args
         return new
@@ -159,13 +157,13 @@ class Normal(_TorchNormal):
         if self._validate_args:
             self._validate_sample(value)
         arguments, is_log, dtype = self._with_value(value)
-        return ops.log_prob(arguments, is_log << 2, self._batch_shape, dtype)[0]
+        return ops.log_prob(arguments, is_log << 2, self._shape(), dtype)[0]
 
     def entropy(self) -> Tensor:
         _, spread, is_log = self._held()
         dtype = result_dtype((spread.dtype, True))
         spread = floating("scale", spread, dtype)
-        return ops.entropy((spread,), int(is_log), self._batch_shape, dtype)[0]
+        return ops.entropy((spread,), int(is_log), self._shape(), dtype)[0]
 
     def cdf(self, value: Tensor) -> Tensor:
         """P(X ≤ value), with all its digits far into the lower tail."""
@@ -200,10 +198,14 @@ class Normal(_TorchNormal):
         for name, attribute in _state_names(is_log).items():
             if attribute in attributes:
                 state[name] = attributes.pop(attribute)
-        attributes.pop("_event_shape", None)
+        if not attributes.get("_event_shape"):
+            attributes.pop("_event_shape", None)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "attributes" not in state and "format" not in state:  # a subclass's `__getstate__`
+            self.__dict__.update(state)
+            return
         if state.get("format") != _PICKLE_FORMAT:
             raise ValueError(
                 f"this Normal was saved in format {state.get('format')!r}, and this version of "
@@ -211,21 +213,37 @@ class Normal(_TorchNormal):
             )
         is_log = "log_scale" in state
         held = {kept: state[name] for name, kept in _state_names(is_log).items() if name in state}
-        self.__dict__.update(state["attributes"], **held, _is_log=is_log, _event_shape=_EMPTY)
+        self.__dict__.update(
+            {"_event_shape": _EMPTY, **state["attributes"], **held}, _is_log=is_log
+        )
 
     def _held(self) -> tuple[Tensor, Tensor, bool]:
         """`loc`, then `scale` or `log_scale`, then whether it is the latter."""
+        if not self._own_parameters:
+            try:
+                return self._loc, self._spread, self._is_log
+            except AttributeError:
+                pass  # a subclass that is an nn.Module takes its Parameters past our setters
+        return self.loc, self.scale, False
+
+    def _hold(self, loc: Tensor, spread: Tensor, is_log: bool, shape: torch.Size) -> None:
         if self._own_parameters:
-            return self.loc, self.scale, False
-        return self._loc, self._spread, self._is_log
+            self.loc = loc.expand(shape)
+            self.scale = (spread.exp() if is_log else spread).expand(shape)
+        else:
+            self._loc, self._spread, self._is_log = loc, spread, is_log
+
+    def _shape(self) -> torch.Size:
+        """Of one draw. Only a subclass can have an event shape."""
+        return self._batch_shape + self._event_shape if self._event_shape else self._batch_shape
 
     def _broadcast(self, parameter: Tensor) -> Tensor:
-        shape = getattr(self, "_batch_shape", parameter.shape)
+        shape = self._shape() if hasattr(self, "_batch_shape") else parameter.shape
         return parameter if parameter.shape == shape else parameter.expand(shape)
 
     def _fit_batch_shape(self, assigned: Tensor) -> None:
-        if not hasattr(self, "_batch_shape"):
-            return  # a subclass's `__init__` or `expand` has yet to set it
+        if not hasattr(self, "_batch_shape") or self._event_shape:
+            return  # it is a subclass's to set
         try:
             self._batch_shape = common_shape(assigned=assigned.shape, batch=self._batch_shape)
         except RuntimeError:
@@ -262,6 +280,7 @@ class Normal(_TorchNormal):
         """One native pass where all is well. Otherwise torch's own check, for its messages."""
         if (
             self._own_constraints
+            or self._event_shape
             or not (isinstance(value, Tensor) and value.dtype in FLOATS)
             or not broadcastable(value.shape, self._batch_shape)
             or not validate.all_inside((value,), (validate.REAL,), "value must not be NaN")
@@ -284,7 +303,7 @@ class Normal(_TorchNormal):
     ) -> Sequence[Tensor]:
         """With `as_loc`, the result has the dtype of `loc`, as `torch.normal` gives it."""
         loc, spread, is_log = self._held()
-        shape = as_shape("sample_shape", sample_shape) + self._batch_shape
+        shape = as_shape("sample_shape", sample_shape) + self._shape()
         dtype = loc.dtype
         if dtype != spread.dtype or dtype not in FLOATS:
             counts = bool(self._batch_shape or not shape) and not as_loc
@@ -298,9 +317,7 @@ class Normal(_TorchNormal):
         dtype = loc.dtype
         if not isinstance(value, Tensor):
             dtype = result_dtype((dtype, True), (spread.dtype, True))
-            _, value = as_tensors(
-                loc=loc.new_empty((), dtype=working_dtype(dtype, ())), value=value
-            )
+            _, value = as_tensors(working_dtype(dtype, ()), loc=loc, value=value)
         elif dtype != value.dtype or dtype != spread.dtype or dtype not in FLOATS:
             batched, has_dims = len(self._batch_shape) > 0, value.dim() > 0
             dtype = result_dtype((value.dtype, has_dims), (dtype, batched))
@@ -350,14 +367,15 @@ def normal(
     >>> mean.grad
     tensor(1.)
     """
-    mean, std = as_tensors(mean=mean, std=std)
+    given = [each.dtype for each in (mean, std) if isinstance(each, Tensor)]
+    dtype = result_dtype(*((each, position == 0) for position, each in enumerate(given)))
+    mean, std = as_tensors(working_dtype(dtype, ()), mean=mean, std=std)
     check_same_device(mean=mean, std=std)
     shape = common_shape(mean=mean.shape, std=std.shape)
     if size is not None:
         own, shape = shape, as_shape("size", size)
         if common_shape(size=shape, **{"mean and std": own}) != shape:
             raise RuntimeError(f"mean and std {tuple(own)} don't broadcast to size {tuple(shape)}")
-    dtype = result_dtype((mean.dtype, True), (std.dtype, False))
     mean, std = floating("mean", mean, dtype), floating("std", std, dtype)
     validate.require_non_negative(std, "normal expects all elements of std >= 0.0")
     return ops.rsample((mean, std), 0, shape, dtype, 0, generator)[0]

@@ -97,15 +97,25 @@ void run_box(const Job& job, const Box& box) {
   auto& [readers, writers] = *workspace;
   const Map& map = job.map;
   const TileLoop<T> loop = tile_loop<T>(map.pass);
-  for (int i = 0; i < map.input_count; ++i) readers[i].open(map, map.operands[i], box);
-  for (int i = 0; i < map.output_count; ++i) writers[i].open(job.outputs[i].target(box), box);
-  for (int64_t position = 0; position < box.elements; position += kTile) {
-    const int count = std::min<int64_t>(kTile, box.elements - position);
+  uint32_t underived = 0;
+  bool one_tile = box.elements % kPad == 0 && box.elements <= kBoxElements;
+  for (int i = 0; i < map.input_count; ++i) {
+    readers[i].open(map, map.operands[i], box);
+    underived |= readers[i].is_underived() << i;
+    one_tile &= readers[i].needs_no_buffer();
+  }
+  for (int i = 0; i < map.output_count; ++i) {
+    writers[i].open(job.outputs[i].target(box), box);
+    one_tile &= writers[i].needs_no_buffer();
+  }
+  const int64_t tile = one_tile ? box.elements : kTile;
+  for (int64_t position = 0; position < box.elements; position += tile) {
+    const int count = std::min(tile, box.elements - position);
     const T* inputs[kMaxInputs];
     T* outputs[kMaxOutputs];
     for (int i = 0; i < map.input_count; ++i) inputs[i] = readers[i].read(position, count);
     for (int i = 0; i < map.output_count; ++i) outputs[i] = writers[i].begin_tile(position, count);
-    loop(map.options, inputs, outputs, count);
+    loop(map.options, underived, inputs, outputs, count);
     for (int i = 0; i < map.output_count; ++i) writers[i].end_tile(position, count);
   }
   for (int i = 0; i < map.output_count; ++i) writers[i].close();

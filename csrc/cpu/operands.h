@@ -33,13 +33,17 @@ class Reader {
     return operand_->is_noise ? draw(position, count) : fetch(position, count, buffer_);
   }
 
+  bool is_underived() const { return period_ == 0 && operand_->derive != math::Derive::kNothing; }
+
+  bool needs_no_buffer() const {
+    return period_ == 0 && !operand_->is_noise && operand_->dtype == kDType<T> &&
+           layout_.is_one_run();
+  }
+
  private:
   const T* fetch(int64_t position, int count, T* to) {
-    const T* tile = read_tile(advance(operand_->data, offset_, operand_->dtype), operand_->dtype,
-                              layout_, position, count, to);
-    if (operand_->derive == math::Derive::kNothing) return tile;
-    derive_tile(operand_->derive, tile, to, count);
-    return to;
+    return read_tile(advance(operand_->data, offset_, operand_->dtype), operand_->dtype, layout_,
+                     position, count, to);
   }
 
   // A parameter that repeats through the box is read, converted and derived once. The buffer then
@@ -51,7 +55,11 @@ class Reader {
     for (int done = 0; done < period; done += kTile) {
       const int count = std::min<int64_t>(kTile, period - done);
       const T* tile = fetch(done, count, buffer_ + done);
-      if (tile != buffer_ + done) std::copy_n(tile, count, buffer_ + done);
+      if (operand_->derive != math::Derive::kNothing) {
+        derive_tile(operand_->derive, tile, buffer_ + done, count);
+      } else if (tile != buffer_ + done) {
+        std::copy_n(tile, count, buffer_ + done);
+      }
     }
     const int64_t length = std::min(period + kTile, round_up(box.elements, kPad));
     for (int64_t filled = period; filled < length; filled *= 2) {
@@ -68,13 +76,17 @@ class Reader {
       noise_tile(key_, offset_ + offset, count, to);
       return to;
     }
-    layout_.for_each_rectangle(position, count,
-                               [&](int64_t first, int64_t done, int64_t rows, int64_t columns) {
-                                 for (int64_t row = 0; row < rows; ++row) {
-                                   noise_tile(key_, offset_ + first + row * layout_.strides[1],
-                                              columns, buffer_ + done + row * columns);
-                                 }
-                               });
+    // A box that is one element wide has no two neighbours in the stream.
+    const bool in_runs = layout_.strides[0] == 1;
+    layout_.for_each_rectangle(
+        position, count, [&](int64_t first, int64_t done, int64_t rows, int64_t columns) {
+          const int64_t run = in_runs ? columns : 1;
+          for (int64_t i = 0; i < rows * columns; i += run) {
+            const int64_t within =
+                i / columns * layout_.strides[1] + i % columns * layout_.strides[0];
+            noise_tile(key_, offset_ + first + within, run, buffer_ + done + i);
+          }
+        });
     std::fill(buffer_ + count, buffer_ + round_up(count, kPad), T{});
     if (kept) write_tile(buffer_, kept + offset_, kDType<T>, layout_, position, count);
     return buffer_;
@@ -112,6 +124,10 @@ class Writer {
     sum_layout_ = box.layout(dense_strides);
     sum_count_ = count;
     sums_.resize(round_up(count, kPad));
+  }
+
+  bool needs_no_buffer() const {
+    return target_.data && sums_.empty() && target_.dtype == kDType<T> && layout_.is_one_run();
   }
 
   // Where the pass is to write this tile.

@@ -8,9 +8,14 @@
 namespace torchreparam::cpu {
 namespace {
 
+template <math::Source::Role kRole, class V>
+TR_INLINE V load_source(const void* from, bool underived) {
+  return underived ? derive(math::kDerivation<kRole>, load<V>(from)) : load<V>(from);
+}
+
 template <class Pass, class T, size_t... kInput>
-TR_INLINE void run_pass(math::Options options, const T* const* inputs, T* const* outputs, int count,
-                        std::index_sequence<kInput...>) {
+TR_INLINE void run_pass(math::Options options, uint32_t underived, const T* const* inputs,
+                        T* const* outputs, int count, std::index_sequence<kInput...>) {
   using V = Vector<T>;
   using Results = decltype(Pass::apply(options, load<V>(inputs[kInput])...));
   static_assert(sizeof...(kInput) <= kMaxInputs && Results::kSize <= kMaxOutputs);
@@ -19,7 +24,8 @@ TR_INLINE void run_pass(math::Options options, const T* const* inputs, T* const*
   T* to[Results::kSize];
   std::copy_n(outputs, Results::kSize, to);
   for (int64_t i = 0; i < count; i += kLanes<V>) {
-    const Results results = Pass::apply(options, load<V>(from[kInput] + i)...);
+    const Results results = Pass::apply(options, load_source<Pass::kSources[kInput].role, V>(
+                                                     from[kInput] + i, underived >> kInput & 1)...);
     TR_UNROLL
     for (int output = 0; output < Results::kSize; ++output) {
       store(to[output] + i, results.value[output]);
@@ -28,8 +34,9 @@ TR_INLINE void run_pass(math::Options options, const T* const* inputs, T* const*
 }
 
 template <class Pass, class T>
-void pass_loop(math::Options options, const T* const* inputs, T* const* outputs, int count) {
-  run_pass<Pass>(options, inputs, outputs, count,
+void pass_loop(math::Options options, uint32_t underived, const T* const* inputs, T* const* outputs,
+               int count) {
+  run_pass<Pass>(options, underived, inputs, outputs, count,
                  std::make_index_sequence<std::size(Pass::kSources)>{});
 }
 

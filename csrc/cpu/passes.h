@@ -6,8 +6,10 @@
 
 namespace torchreparam::cpu {
 
+// `underived` has a bit for each input whose Derive the loop is to apply as it reads.
 template <class T>
-using TileLoop = void (*)(math::Options, const T* const* inputs, T* const* outputs, int count);
+using TileLoop = void (*)(math::Options, uint32_t underived, const T* const* inputs,
+                          T* const* outputs, int count);
 
 template <class T>
 TileLoop<T> tile_loop(int pass);

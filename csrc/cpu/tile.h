@@ -48,6 +48,8 @@ struct Layout {
   Layout() {}
   Layout(int box_dims, const int64_t* extents, const int64_t* box_strides);
 
+  bool is_one_run() const { return strides[0] == 1 && sizes[1] == 1; }
+
   // The offset of `position` if `count` elements from there lie side by side, else -1.
   int64_t contiguous_offset(int64_t position, int count) const {
     if (strides[0] != 1) return -1;
@@ -89,8 +91,8 @@ struct Layout {
 // Converts `count` elements, rounded up to kPad. One side is float32 or float64.
 void convert(const void* from, DType from_dtype, void* to, DType to_dtype, int count);
 
-// Elements [position, position + count) of `data` as a tile, with count <= kTile. This is `data`
-// itself where it can be, and else `buffer`, padded with zeros.
+// Elements [position, position + count) of `data` as a tile. This is `data` itself where it can
+// be. Otherwise it is `buffer`, padded with zeros, and count must be at most kTile.
 template <class T>
 const T* read_tile(void* data, DType dtype, const Layout& layout, int64_t position, int count,
                    T* buffer);

@@ -52,7 +52,8 @@ TR_INLINE V log_of_normal(V x, V shift = splat<V>(-0.0)) {
 // Any x. Within 1.5 ulp.
 template <class V>
 TR_INLINE V log(V x) {
-  if (!TR_RARELY(!(x >= kSmallestNormal<V>) | (x == kInfinity<V>))) return log_of_normal(x);
+  const auto small_or_nan = !(x >= kSmallestNormal<V>);
+  if (!TR_RARELY(small_or_nan | (x == kInfinity<V>))) return log_of_normal(x);
   const auto subnormal = x < kSmallestNormal<V>;
   V result = log_of_normal(select(subnormal, x * 0x1p54f, x), select(subnormal, splat<V>(-54), 0));
   result = select(x < kInfinity<V>, result, x);

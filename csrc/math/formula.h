@@ -82,6 +82,10 @@ TR_INLINE V derive(Derive how, V x) {
   return x;
 }
 
+// What a source of this role is derived by, in the one form of its argument that needs deriving.
+template <Source::Role kRole>
+inline constexpr Derive kDerivation = derivation(kRole, kRole != Source::kLogScale);
+
 // Division by a scale that may be out of the dtype's range.
 template <class V>
 struct Divisor {

@@ -11,6 +11,8 @@ from torchreparam._ops.elementwise import Spread
 Formula = Callable[[Tensor, Tensor, Spread], Tensor]
 
 _ROOT_HALF = math.sqrt(0.5)
+# Past this z, the density and the tail's mass are both below the smallest float64.
+_SATURATED = 40
 
 
 def precision(arguments: Sequence[Tensor]) -> torch.dtype:
@@ -19,12 +21,12 @@ def precision(arguments: Sequence[Tensor]) -> torch.dtype:
 
 
 def cdf(value: Tensor, loc: Tensor, spread: Spread) -> Tensor:
-    z, limit = _standardize(value, loc, spread)
+    z, limit = _standardize(value, loc, spread, lowest=-_SATURATED)
     return 0.5 * torch.special.erfc(torch.where(limit.isinf(), limit, z) * -_ROOT_HALF)
 
 
 def log_cdf(value: Tensor, loc: Tensor, spread: Spread) -> Tensor:
-    z, limit = _standardize(value, loc, spread)
+    z, limit = _standardize(value, loc, spread, lowest=-math.inf)
     # The derivatives of torch's log_ndtr and erfcx cancel far out in the lower tail. There, the
     # first term that the asymptotic series leaves out is below the last digit.
     far = z < -50
@@ -40,12 +42,14 @@ def icdf(value: Tensor, loc: Tensor, spread: Spread) -> Tensor:
     return loc + spread.scale() * torch.special.ndtri(value)
 
 
-def _standardize(value: Tensor, loc: Tensor, spread: Spread) -> tuple[Tensor, Tensor]:
-    """z, with 0 where it is infinite, and z itself with no gradient.
+def _standardize(
+    value: Tensor, loc: Tensor, spread: Spread, lowest: float
+) -> tuple[Tensor, Tensor]:
+    """z, with 0 where the result has reached its limit; and a tensor that is ±inf just there.
 
     An infinite bound is common (a one-sided truncation), and must not give `scale` a NaN gradient.
     """
-    limit = spread.standardize(value, loc).detach()
-    endless = limit.isinf()
+    z = spread.standardize(value, loc).detach()
+    endless = (z <= lowest) | (z >= _SATURATED)
     value, loc = torch.where(endless, 0.0, value), torch.where(endless, 0.0, loc)
-    return spread.standardize(value, loc), limit
+    return spread.standardize(value, loc), torch.where(endless, z * math.inf, 0.0)
