@@ -363,9 +363,9 @@ def normal(
     The result has shape `size`, to which both must broadcast, or else their common shape.
 
     >>> mean = torch.tensor(12.0, requires_grad=True)
-    >>> normal(mean, 42.0, (1000,)).mean().backward()
+    >>> normal(mean, 42.0, (1000,)).sum().backward()
     >>> mean.grad
-    tensor(1.)
+    tensor(1000.)
     """
     given = [each.dtype for each in (mean, std) if isinstance(each, Tensor)]
     dtype = result_dtype(*((each, position == 0) for position, each in enumerate(given)))
