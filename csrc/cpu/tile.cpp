@@ -86,11 +86,6 @@ void copy_elements(void* tile, void* data, DType dtype, const Layout& layout, in
   copy_as(uint64_t{});
 }
 
-TR_INLINE Doubles load_wide(const double* from) { return load<Doubles>(from); }
-TR_INLINE Doubles load_wide(const float* from) {
-  return math::widen(load<Vector<float, kLanes<Doubles>>>(from));
-}
-
 template <class T>
 TR_INLINE double sum_row(const T* row, int64_t count) {
   constexpr int kStep = kLanes<Doubles>;

@@ -34,6 +34,11 @@ TR_INLINE void store(void* to, V x) {
   memcpy(to, &x, sizeof(V));
 }
 
+TR_INLINE math::Doubles load_wide(const double* from) { return load<math::Doubles>(from); }
+TR_INLINE math::Doubles load_wide(const float* from) {
+  return math::widen(load<Vector<float, kLanes<math::Doubles>>>(from));
+}
+
 inline char* advance(void* data, int64_t offset, DType dtype) {
   return static_cast<char*>(data) + offset * size_of(dtype);
 }

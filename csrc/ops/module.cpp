@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "ops/autograd.h"
+#include "ops/categorical.h"
 #include "ops/validate.h"
 
 namespace torchreparam::ops {
@@ -41,6 +42,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("set_fallback",
              [](py::function function) { differentiate_in_python = function.release().ptr(); });
   bind(module, "all_inside", all_inside);
+  bind(module, "rows_are_valid", rows_are_valid);
+  bind(module, "score_classes", score_classes);
+  bind(module, "draw_classes", draw_classes);
+  bind(module, "classes_at", classes_at);
+  bind(module, "draw_counts", draw_counts);
   bind(module, "philox_words", philox_words);
   bind(module, "noise", [](const Tensor& key, const std::vector<int64_t>& shape, bool in_double) {
     return make_noise(key, 0, shape, in_double);

@@ -1,0 +1,221 @@
+// What the loops over rows share: one row as a series of tiles, its mass, and the uniforms.
+#pragma once
+
+#include <atomic>
+#include <vector>
+
+#include "cpu/cpu.h"
+#include "cpu/rows.h"
+#include "cpu/tile.h"
+
+namespace torchreparam::cpu {
+
+using math::Doubles;
+using Mass = math::Mass<double>;
+using Faults = std::atomic<uint32_t>;
+
+// The elements that make it worth waking a thread.
+inline constexpr int64_t kRowGrain = 16384;
+
+// Rows of up to this many classes go a vector of rows at a time: see short_rows.cpp.
+inline constexpr int kShortClasses = 64;
+
+uint32_t scan_short(const RowScan& scan);
+uint32_t scan_distinct(const RowScan& scan);
+uint32_t differentiate_short(const RowGradient& job);
+uint32_t differentiate_distinct(const RowGradient& job);
+
+// Calls body(T{}, Form{}) with the working type and the form of the rows.
+template <class Body>
+void with_types(const Rows& rows, Body body) {
+  if (rows.dtype == DType::kFloat64) {
+    rows.is_logits ? body(double{}, math::Logits{}) : body(double{}, math::Weights{});
+  } else {
+    rows.is_logits ? body(float{}, math::Logits{}) : body(float{}, math::Weights{});
+  }
+}
+
+// `parallel_for`, at no cost where there is too little to share.
+template <class Body>
+void share(int64_t count, int64_t grain, const Body& body) {
+  count <= grain ? body(0, count) : parallel_for(count, grain, std::cref(body));
+}
+
+// Threads take whole rows of `work` elements each, unless a few huge ones are better split.
+template <class Body>
+void share_rows(int64_t rows, int64_t work, const Body& body) {
+  const bool split = rows < 8 && work >= 4 * kRowGrain;
+  share(rows, split ? rows : divide_up(kRowGrain, work), body);
+}
+
+// The uniforms at first, first + step, ...; `to` is padded to whole vectors.
+inline void fill_uniforms(const RowScan& scan, int64_t first, int64_t step, int count, double* to) {
+  if (scan.uniforms) {
+    std::fill(to + count, to + round_up(count, kLanes<Doubles>), 0);
+    for (int i = 0; i < count; ++i) to[i] = scan.uniforms[first + i * step];
+    return;
+  }
+  const math::Key key = load_key(scan.key, 0);
+  math::WideWords counter{};
+  for (int lane = 0; lane < kLanes<Doubles>; ++lane) counter[lane] = first + lane * step;
+  for (int i = 0; i < count; i += kLanes<Doubles>, counter += kLanes<Doubles> * step) {
+    store(to + i, math::uniforms_at<Doubles>(key, counter).draw[0]);
+  }
+}
+
+// Whether a draw's log-prob is above the floor, and so has a gradient.
+template <class Form>
+bool is_above_floor(double entry, const Mass& mass, double floor) {
+  return Form::kIsLogits || !(Form::weight(entry, mass.reference) < floor * mass.total);
+}
+
+template <class T, class Form>
+class Row {
+ public:
+  using V = Vector<T>;
+  static constexpr int kStep = kLanes<V>;
+
+  Row(const Rows& rows, int64_t row)
+      : Row(advance(rows.data, rows.offset(row), rows.dtype), rows.dtype, rows.classes(),
+            rows.strides[0]) {}
+
+  Row(void* data, DType dtype, int64_t classes, int64_t stride)
+      : data_(data),
+        dtype_(dtype),
+        classes_(classes),
+        stride_(stride),
+        layout_(1, &classes, &stride) {}
+
+  int64_t classes() const { return classes_; }
+  int64_t tiles() const { return divide_up(classes_, kTile); }
+  int size(int64_t tile) const { return std::min<int64_t>(kTile, classes_ - tile * kTile); }
+
+  // Padded with masked classes.
+  const T* read(int64_t tile, T* buffer) const {
+    const int count = size(tile);
+    const T* entries = read_tile(data_, dtype_, layout_, tile * kTile, count, buffer);
+    std::fill(buffer + count, buffer + round_up(count, kPad), Form::template kMasked<T>);
+    return entries;
+  }
+
+  // `to` is padded.
+  void copy(T* to) const {
+    for (int64_t tile = 0; tile < tiles(); ++tile, to += kTile) {
+      const T* entries = read(tile, to);
+      if (entries != to) std::copy_n(entries, size(tile), to);
+    }
+  }
+
+  T operator[](int64_t index) const {
+    const char* entry = advance(data_, index * stride_, dtype_);
+    if (dtype_ == kDType<T>) return load<T>(entry);
+    const uint16_t bits = load<uint16_t>(entry);
+    if (dtype_ == DType::kBFloat16) return math::bit_cast<float>(uint32_t{bits} << 16);
+    return math::from_float16(math::Halves{bits})[0];
+  }
+
+  // The row's mass. `parts` gets each tile's, relative to the tile's own largest entry.
+  Mass weigh(bool with_moment, std::vector<Mass>& parts, Faults& faults) const {
+    parts.resize(tiles());
+    share(tiles(), kRowGrain / kTile, [&](int64_t begin, int64_t end) {
+      for (int64_t tile = begin; tile < end; ++tile) {
+        parts[tile] = weigh_tile(tile, with_moment, faults);
+      }
+    });
+    if (tiles() == 1) return parts[0];
+    Mass whole{parts[0].reference, 0, 0};
+    for (const Mass& part : parts) whole.reference = std::max(whole.reference, part.reference);
+    for (const Mass& part : parts) {
+      const Mass rebased = math::rebase<Form>(part, whole.reference);
+      whole.total += rebased.total;
+      whole.moment += rebased.moment;
+    }
+    return whole;
+  }
+
+  // Writes one tile of the row's gradient, at `first` of the dense `job.gradient`. `amend` may
+  // change it while it is still in the working dtype.
+  template <class Amend>
+  void write_gradient(const RowGradient& job, int64_t first, int64_t tile,
+                      const math::RowTerms<V>& shared_terms, const T* hits, Amend amend) const {
+    alignas(64) T buffer[kTile], result[kTile];
+    const math::RowTerms<V> terms = shared_terms;  // a copy, which the stores can't alias
+    const T* entries = read(tile, buffer);
+    const int count = size(tile);
+    char* target = advance(job.gradient, first + tile * kTile, dtype_);
+    const bool direct = dtype_ == kDType<T> && count % kPad == 0;
+    T* to = direct ? reinterpret_cast<T*>(target) : result;
+    const char* ahead = next_tile(tile);
+#pragma GCC unroll 2
+    for (int i = 0; i < round_up(count, kPad); i += kStep) {
+      __builtin_prefetch(ahead + i * size_of(dtype_));
+      const V entry = load<V>(entries + i), own_hits = hits ? load<V>(hits + i) : V{};
+      store(to + i, Form::gradient(entry, Form::weight(entry, terms.reference), own_hits, terms));
+    }
+    amend(to);
+    const int64_t extent = count, unit = 1;
+    if (!direct) write_tile(result, target, dtype_, Layout(1, &extent, &unit), 0, count);
+  }
+
+  static math::RowTerms<V> terms(const Mass& mass, double of_log_probs, double of_entropy) {
+    const double log_total = math::log_total(mass);
+    using math::splat;
+    return {splat<V>(mass.reference), splat<V>(1 / mass.total),
+            splat<V>(log_total),      splat<V>(math::entropy(mass, log_total)),
+            splat<V>(of_log_probs),   splat<V>(of_entropy)};
+  }
+
+ private:
+  // The arithmetic on one tile hides the wait for the next, if that is asked for in time.
+  const char* next_tile(int64_t tile) const {
+    return advance(data_, stride_ == 1 && tile + 2 < tiles() ? (tile + 1) * kTile : 0, dtype_);
+  }
+
+  Mass weigh_tile(int64_t tile, bool with_moment, Faults& faults) const {
+    alignas(64) T buffer[kTile];
+    const T* entries = read(tile, buffer);
+    const int count = round_up(size(tile), kPad);
+    V high = math::splat<V>(Form::template kLeastReference<T>), other_high = high, low{};
+    // From both ends, for two chains. A NaN is passed over here, and shows in the total.
+    for (int i = 0, j = count - kStep; i <= j; i += kStep, j -= kStep) {
+      const V front = load<V>(entries + i), back = load<V>(entries + j);
+      high = math::larger(front, high);
+      other_high = math::larger(back, other_high);
+      if (!Form::kIsLogits) low = math::smaller(front, math::smaller(back, low));
+    }
+    if (math::any(low < 0)) faults |= kNegativeWeight;
+    high = math::larger(high, other_high);
+    T largest = high[0];
+    for (int lane = 1; lane < kStep; ++lane) largest = std::max(largest, high[lane]);
+
+    // The weights of exactly 1 are counted apart, so that they can't swamp the small ones.
+    const V reference = math::splat<V>(largest);
+    V small{}, moment{};
+    decltype(small < 0) minus_ones{};
+    const char* ahead = next_tile(tile);
+    const int width = size_of(dtype_);
+#pragma GCC unroll 2
+    for (int i = 0; i < count; i += kStep) {
+      __builtin_prefetch(ahead + i * width);
+      const V entry = load<V>(entries + i), weight = Form::weight(entry, reference);
+      const auto is_one = weight == 1;
+      minus_ones += is_one;
+      small += math::select(is_one, V{}, weight);
+      if (with_moment)
+        moment = math::fma(weight, Form::bounded_log_weight(entry, reference), moment);
+    }
+    Mass mass{largest, 0, 0};
+    for (int lane = 0; lane < kStep; ++lane) {
+      mass.total += double(small[lane]) - minus_ones[lane];
+      mass.moment += moment[lane];
+    }
+    return mass;
+  }
+
+  void* data_;
+  DType dtype_;
+  int64_t classes_, stride_;
+  Layout layout_;
+};
+
+}  // namespace torchreparam::cpu

@@ -1,0 +1,75 @@
+// What a loop over rows of classes is asked to do, on any device: pointers, sizes and strides.
+//
+// A `void*` with no dtype beside it is dense and in the working dtype: double for float64 rows, and
+// float for the rest. A null pointer is a result that is not wanted, or a gradient of zero.
+#pragma once
+
+#include "loops/map.h"
+#include "math/categorical.h"
+
+namespace torchreparam {
+
+// One parameter tensor. Dimensions run from the innermost, which is the classes'. None is empty.
+struct Rows {
+  void* data;
+  DType dtype;
+  bool is_logits;
+  int dims;
+  int64_t sizes[kMaxDims];
+  int64_t strides[kMaxDims];  // in elements
+  int64_t count;
+  double floor;  // the least probability whose log is taken, if the rows are weights
+
+  int64_t classes() const { return sizes[0]; }
+
+  int64_t offset(int64_t row) const {
+    int64_t sum = 0;
+    for (int dim = 1; dim < dims; row /= sizes[dim++]) sum += row % sizes[dim] * strides[dim];
+    return sum;
+  }
+};
+
+// Some classes of each row. Their log-probs and uniforms lie at the same positions.
+struct Picks {
+  int64_t* index;
+  int64_t draws, draw_step, row_step;
+  bool distinct;  // without replacement: each is conditional on those before it
+
+  int64_t position(int64_t row, int64_t draw) const { return row * row_step + draw * draw_step; }
+};
+
+// What a loop found wrong. It still ends, and touches no memory that it should not.
+enum Fault : uint32_t { kNoMass = 1, kNegativeWeight = 2, kNoSuchClass = 4, kTooFewClasses = 8 };
+
+// The picks are drawn if there is a key or there are uniforms, and else they are read.
+struct RowScan {
+  Rows rows;
+  Picks picks;
+  const int64_t* key;
+  const double* uniforms;
+  void* log_prob;
+  void* entropy;
+  math::Mass<double>* masses;  // for backward, where the loops ask to keep them
+
+  bool draws() const { return key || uniforms; }
+};
+
+struct RowGradient {
+  Rows rows;
+  Picks picks;
+  const math::Mass<double>* masses;
+  const void* of_log_prob;
+  const void* of_entropy;
+  void* gradient;  // dense, and in the rows' dtype
+};
+
+// Multinomial counts, of shape (draws, rows, classes), from totals of shape (draws, rows).
+struct RowCounts {
+  Rows rows;
+  int64_t draws;
+  const int64_t* totals;
+  const int64_t* key;
+  double* counts;
+};
+
+}  // namespace torchreparam

@@ -1,0 +1,105 @@
+// From tensors to the plain structs that the row loops take, and from their faults to errors.
+#pragma once
+
+#include "cpu/rows.h"
+#include "ops/noise.h"
+
+namespace torchreparam::ops {
+
+// A parameter whose last dimension is the classes.
+class RowTensor {
+ public:
+  RowTensor(const Tensor& parameter, bool is_logits) : name_(is_logits ? "logits" : "probs") {
+    check_ordinary(parameter);
+    const auto dtype = kernel_dtype(parameter.scalar_type());
+    TORCH_CHECK_TYPE(dtype, name_, " must be floating-point, not ", parameter.scalar_type());
+    TORCH_CHECK_VALUE(parameter.dim() > 0 && parameter.size(-1) > 0, name_,
+                      " must have at least one class, but has shape ", parameter.sizes());
+    tensor_ = parameter.is_neg() ? parameter.resolve_neg() : parameter;
+    rows_.data = const_cast<void*>(tensor_.const_data_ptr());
+    rows_.dtype = *dtype;
+    rows_.is_logits = is_logits;
+    rows_.dims = tensor_.dim();
+    std::copy(tensor_.sizes().rbegin(), tensor_.sizes().rend(), rows_.sizes);
+    std::copy(tensor_.strides().rbegin(), tensor_.strides().rend(), rows_.strides);
+    rows_.count = tensor_.numel() / rows_.classes();
+    rows_.floor = *dtype == DType::kFloat64   ? math::kRarest<double>
+                  : *dtype == DType::kFloat16 ? 0x1p-10  // its epsilon is the lower
+                                              : math::kRarest<float>;
+  }
+
+  const Rows& rows() const { return rows_; }
+  IntArrayRef batch() const { return tensor_.sizes().slice(0, tensor_.dim() - 1); }
+  at::ScalarType working() const {
+    return rows_.dtype == DType::kFloat64 ? at::kDouble : at::kFloat;
+  }
+
+  // Picks of shape (..., *batch), or of shape (*batch, draws).
+  Picks picks(IntArrayRef shape, bool draws_last, bool distinct) const {
+    const size_t dims = batch().size();
+    const bool fits = draws_last
+                          ? shape.size() == dims + 1 && shape.slice(0, dims) == batch()
+                          : shape.size() >= dims && shape.slice(shape.size() - dims) == batch();
+    TORCH_CHECK_VALUE(fits, "shape ", shape, " does not fit the batch shape ", batch());
+    const int64_t draws = rows_.count == 0 ? 0 : Space(shape).elements() / rows_.count;
+    return draws_last ? Picks{nullptr, draws, 1, draws, distinct && draws > 1}
+                      : Picks{nullptr, draws, rows_.count, 1, false};
+  }
+
+  // A row with no mass has NaN for its log-probs, so it is an error only for a draw.
+  void raise(uint32_t faults, bool draws) const {
+    TORCH_CHECK(!(faults & kNegativeWeight), "probs must not hold a negative weight");
+    TORCH_CHECK(!(faults & kNoSuchClass), "value must hold class indices from 0 to ",
+                rows_.classes() - 1);
+    TORCH_CHECK(!draws || !(faults & kNoMass), "can't draw from a row of ", name_,
+                " that has no mass, or that holds NaN or +inf");
+    TORCH_CHECK(!(faults & kTooFewClasses),
+                "can't draw without replacement: num_samples is more "
+                "than the classes that are not masked in a row of ",
+                name_);
+  }
+
+ private:
+  const char* name_;
+  Tensor tensor_;
+  Rows rows_{};
+};
+
+inline Tensor dense(const Tensor& tensor, at::ScalarType dtype) {
+  if (!tensor.defined()) return tensor;
+  check_ordinary(tensor);
+  const Tensor typed = tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
+  return (typed.is_neg() ? typed.resolve_neg() : typed).contiguous();
+}
+
+template <class T = void>
+T* data_or_null(const Tensor& tensor) {
+  return tensor.defined() ? static_cast<T*>(const_cast<void*>(tensor.const_data_ptr())) : nullptr;
+}
+
+// Whether each row has mass, and holds no NaN, +inf or negative weight.
+inline bool rows_are_valid(const Tensor& parameter, bool is_logits) {
+  const RowTensor input(parameter, is_logits);
+  return input.rows().count == 0 || cpu::run(RowScan{input.rows()}) == 0;
+}
+
+// Multinomial counts in float64. `totals` has shape (..., *batch).
+inline Tensor draw_counts(const Tensor& parameter, bool is_logits, const Tensor& totals,
+                          const std::optional<at::Generator>& generator) {
+  const RowTensor input(parameter, is_logits);
+  const int64_t draws = input.picks(totals.sizes(), false, false).draws;
+  Shape shape(totals.sizes());
+  shape.push_back(input.rows().classes());
+  const Tensor counts = Space(shape).empty(at::kDouble), trials = dense(totals, at::kLong);
+  const int64_t* first = data_or_null<int64_t>(trials);
+  const auto is_exact = [](int64_t total) { return total >= 0 && total <= int64_t{1} << 53; };
+  TORCH_CHECK_VALUE(std::all_of(first, first + trials.numel(), is_exact),
+                    "total_count must be from 0 to 2**53");
+  const Tensor key = draw_key(generator);
+  const RowCounts job{input.rows(), draws, first, data_or_null<int64_t>(key),
+                      data_or_null<double>(counts)};
+  if (draws > 0) input.raise(cpu::run(job), true);
+  return counts;
+}
+
+}  // namespace torchreparam::ops
