@@ -1,9 +1,19 @@
 """Fast, differentiable random draws for PyTorch."""
 
 from torchreparam._backend import backend, use_backend
+from torchreparam._categorical import Categorical, multinomial
+from torchreparam._multinomial import Multinomial
 from torchreparam._normal import Normal, normal
 
-__all__ = ["Normal", "backend", "normal", "use_backend"]
+__all__ = [
+    "Categorical",
+    "Multinomial",
+    "Normal",
+    "backend",
+    "multinomial",
+    "normal",
+    "use_backend",
+]
 
 # Pickles name a class by its module, and only this one is public.
 for _name in __all__:

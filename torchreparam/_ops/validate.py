@@ -43,6 +43,14 @@ def require_non_negative(scale: Tensor, message: str) -> None:
         raise RuntimeError(message)
 
 
+def require(condition: Tensor, message: str) -> None:
+    """The same, unless all of `condition` is true."""
+    if not condition.is_cpu or _is_abstract(condition):
+        torch._assert_async(torch._is_all_true(condition), message)
+    elif not torch._is_all_true(condition):
+        raise RuntimeError(message)
+
+
 def _is_abstract(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or tensor.is_meta:
         return True

@@ -1,0 +1,150 @@
+"""Draws, log-probs and entropies of rows of classes: the kernels, or the plain formulas."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchreparam._ops.dispatch import kernels_for
+from torchreparam._ops.fallback import FORMULAS
+from torchreparam._ops.rows import Rows, check_generator, entropy_of
+from torchreparam._ops.validate import require
+
+# As `Request` in csrc/ops/categorical.h. Classes have shape (..., *batch), or with DRAWS_LAST
+# (*batch, draws). DISTINCT is without replacement, and goes with DRAWS_LAST and LOG_PROB.
+LOGITS, LOG_PROB, ENTROPY, DRAWS_LAST, DISTINCT = 1, 2, 4, 8, 16
+
+# The gradients of more draws than this from one row are summed in float64.
+_FEW_DRAWS = 8
+
+
+def draw(
+    rows: Rows, request: int, shape: Sequence[int], generator: torch.Generator | None
+) -> Sequence[Tensor]:
+    """Classes of this shape, then what `request` asks for."""
+    check_generator(generator)
+    request |= LOGITS if rows.is_logits else 0
+    kernels = kernels_for(rows.tensor, dims=len(shape))
+    if kernels is not None:
+        return kernels.draw_classes(rows.tensor, request, shape, generator)
+    constant = Rows(rows.tensor.detach(), rows.is_logits)
+    constant.require_drawable()
+    if request & DISTINCT:
+        index = _race(constant, rows.uniforms(rows.tensor.shape, generator), shape[-1])
+    else:
+        index = classes_at(constant, request, rows.uniforms(tuple(shape), generator))
+    if not request & (LOG_PROB | ENTROPY):
+        return (index,)
+    # The caller may edit the classes that it gets, so backward has its own.
+    return index.clone(), *categorical(request, index, rows.tensor)
+
+
+def score(rows: Rows, request: int, value: Tensor | None) -> Sequence[Tensor]:
+    """What `request` asks for. `value` is int64, and its shape ends in the rows' batch shape."""
+    request |= LOGITS if rows.is_logits else 0
+    kernels = kernels_for(rows.tensor) if value is None else kernels_for(rows.tensor, value)
+    if kernels is not None:
+        return kernels.score_classes(rows.tensor, request, value)
+    rows.require_no_negative_weight()
+    if value is not None:
+        last = rows.tensor.shape[-1] - 1
+        inside = value.clamp(0, last)  # where the check can't stop the program in time
+        named = "the last" if torch.compiler.is_compiling() else last
+        require(inside == value, f"value must hold class indices from 0 to {named}")
+        value = inside
+    return categorical(request, value, rows.tensor)
+
+
+def categorical(request: int, index: Tensor | None, parameter: Tensor) -> list[Tensor]:
+    """The log-prob of `index`, the entropy, or both."""
+    rows = Rows(parameter, bool(request & LOGITS))
+    if index is not None and request & DISTINCT:
+        return [rows.floored(_conditional_log_probs(rows, index)).to(parameter.dtype)]
+    probs, logs = rows.normalize(rows.working)
+    outputs = []
+    if index is not None:
+        by_row = _draws_last(rows, request, index)
+        table = logs if by_row.shape[-1] <= _FEW_DRAWS else logs.to(rows.widest)
+        picked = rows.floored(table.gather(-1, by_row))
+        outputs.append(_shaped_like(index, request, picked))
+    if request & ENTROPY:
+        outputs.append(entropy_of(probs, logs))
+    return [output.to(parameter.dtype) for output in outputs]
+
+
+FORMULAS["categorical"] = categorical
+
+
+def classes_at(rows: Rows, request: int, uniforms: Tensor) -> Tensor:
+    """The first class whose running sum exceeds each uniform's share of the total."""
+    weights = rows.weights(rows.working)
+    sums = weights.cumsum(-1, dtype=rows.widest)
+    if not sums.is_cpu or torch.compiler.is_compiling():
+        # A parallel scan may round a masked class's sum above the one before it.
+        sums = torch.where(weights > 0, sums, 0.0).cummax(-1).values
+    below_one = 1 - torch.finfo(sums.dtype).eps / 2
+    thresholds = _draws_last(rows, request, uniforms).clamp(max=below_one) * sums[..., -1:]
+    found = torch.searchsorted(sums.contiguous(), thresholds.contiguous(), right=True)
+    return _shaped_like(uniforms, request, found.clamp(max=sums.shape[-1] - 1))
+
+
+def _draws_last(rows: Rows, request: int, tensor: Tensor) -> Tensor:
+    if request & DRAWS_LAST:
+        return tensor
+    batch = rows.tensor.shape[:-1]
+    draws = math.prod(tensor.shape[: tensor.dim() - len(batch)])
+    return tensor.reshape(draws, *batch).movedim(0, -1)
+
+
+def _shaped_like(original: Tensor, request: int, tensor: Tensor) -> Tensor:
+    if request & DRAWS_LAST:
+        return tensor
+    return tensor.movedim(-1, 0).contiguous().view(original.shape)
+
+
+def _race(rows: Rows, uniforms: Tensor, draws: int) -> Tensor:
+    """The classes with the largest log-weight plus Gumbel noise, in order."""
+    is_masked = rows.tensor == (-math.inf if rows.is_logits else 0)
+    require(
+        (~is_masked).sum(-1) >= draws,
+        "can't draw without replacement: num_samples is more than the classes that are not "
+        f"masked in a row of {rows.name}",
+    )
+    limits = torch.finfo(rows.widest)
+    logs = rows.relative(rows.widest) if rows.is_logits else rows.tensor.to(rows.widest).log()
+    logs = logs.clamp(min=limits.min).masked_fill(is_masked, -math.inf)
+    # Far below the largest logit the noise is rounded out of the score. Sorting by the noise
+    # first lets it break those ties.
+    noise, order = (-(-uniforms.clamp(min=limits.tiny).log()).log()).sort(descending=True)
+    ranks = (logs.gather(-1, order) + noise).argsort(descending=True, stable=True)
+    return order.gather(-1, ranks[..., :draws])
+
+
+def _conditional_log_probs(rows: Rows, index: Tensor) -> Tensor:
+    """Each draw's log-prob among the classes that were left.
+
+    What was left is summed from the last draw back, by doubling, since taking a drawn weight from
+    the total would cancel. Each total is relative to the largest entry in it.
+    """
+    entries = rows.tensor.to(rows.widest)
+    picked = entries.gather(-1, index)
+    left = entries.scatter(-1, index[..., :-1], -math.inf if rows.is_logits else 0.0)
+
+    def weight(entry: Tensor, reference: Tensor) -> Tensor:
+        return (entry - reference).exp() if rows.is_logits else entry / reference
+
+    # The last term is all that was left for the last draw, and each other is one draw.
+    largest = left.detach().amax(-1, keepdim=True)
+    own = torch.cat([picked.detach()[..., :-1], largest], -1)
+    reference = own.flip(-1).cummax(-1).values.flip(-1)
+    weights = weight(picked, reference)
+    total = torch.cat([weights[..., :-1], weight(left, largest).sum(-1, keepdim=True)], -1)
+    step = 1
+    while step < index.shape[-1]:
+        later = total[..., step:] * weight(reference[..., step:], reference[..., :-step])
+        total = total + torch.nn.functional.pad(later, (0, step))
+        step *= 2
+    if rows.is_logits:
+        return picked - reference - total.log()
+    return weights.clamp(min=torch.finfo(weights.dtype).tiny).log() - total.log()

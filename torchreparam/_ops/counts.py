@@ -1,0 +1,98 @@
+"""Multinomial counts: their draw, their log-prob and their entropy."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchreparam._ops.dispatch import kernels_for
+from torchreparam._ops.rows import Rows, check_generator, entropy_of, source
+
+MAX_TOTAL = 2**53  # up to here, float64 holds every count
+
+
+def draw(rows: Rows, totals: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Counts in the widest dtype. `totals` is int64, and its shape ends in the batch shape."""
+    check_generator(generator)
+    rows = Rows(rows.tensor.detach(), rows.is_logits)
+    kernels = kernels_for(rows.tensor, totals, dims=totals.dim() + 1)
+    if kernels is not None:
+        return kernels.draw_counts(*rows, totals, generator)
+    rows.require_drawable()
+    # The trials go down a binary tree over the classes, which takes log(classes) calls.
+    classes = rows.tensor.shape[-1]
+    level, pairs = rows.weights(rows.widest), []
+    while level.shape[-1] > 1:
+        width = level.shape[-1]
+        level = torch.nn.functional.pad(level, (0, width % 2))
+        left, right = level[..., 0::2], level[..., 1::2]
+        pairs.append((left, right, width))
+        level = left + right
+    counts = totals.to(rows.widest).unsqueeze(-1)
+    for left, right, width in reversed(pairs):
+        # The rarer side is drawn, since its probability has all its digits.
+        rarer = torch.minimum(left, right)
+        prob = torch.where(rarer > 0, rarer / (left + right), 0.0)
+        drawn = torch.binomial(counts, prob.expand(counts.shape), **source(generator))
+        to_left = torch.where(left <= right, drawn, counts - drawn)
+        counts = torch.stack([to_left, counts - to_left], -1).flatten(-2)[..., :width]
+    return counts.expand(*totals.shape, classes).contiguous()
+
+
+def log_prob(rows: Rows, value: Tensor) -> Tensor:
+    """In the widest dtype.
+
+    The terms of the textbook formula are of size n log n, and cancel. So it gives only the
+    derivatives, and the value comes from terms of the result's own size (Loader, "Fast and
+    accurate computation of binomial probabilities", 2000).
+    """
+    rows.require_no_negative_weight()
+    probs, logs = rows.normalize(rows.widest)
+    logs = rows.floored(logs)
+    counts = value.to(rows.widest).expand(*value.shape[:-1], probs.shape[-1])
+    total = counts.sum(-1, keepdim=True)
+    log_factorials, log_factorial = (counts + 1).lgamma(), (total + 1).lgamma()
+    powers = counts * torch.where(logs == -math.inf, 0.0, logs)
+    textbook = log_factorial.squeeze(-1) + (powers - log_factorials).sum(-1)
+
+    counts, total, logs = counts.detach(), total.detach(), logs.detach()
+    expected = total * probs.detach()
+    excess = counts - expected
+    # log(counts / expected). Where a floor applies, the log-prob is not the probability's log.
+    is_near = (excess.abs() < expected / 2) & (logs > rows.floored(logs.new_full((), -math.inf)))
+    log_ratio = torch.where(is_near, (excess / expected).log1p(), (counts / total).log() - logs)
+    deviance = torch.where(counts == 0, 0.0, counts * log_ratio) - excess
+    exact = _stirling_rest(total, log_factorial.detach()).squeeze(-1) - (
+        _stirling_rest(counts, log_factorials.detach()) + deviance
+    ).sum(-1)
+    # A negative count is impossible, and makes the textbook's value infinite.
+    return torch.where(textbook.isinf(), textbook, exact + (textbook - textbook.detach()))
+
+
+def entropy(rows: Rows, totals: Tensor, most: int) -> Tensor:
+    """n H - log n! + the sum over the classes of E[log count!]. `most` is the largest total."""
+    rows.require_no_negative_weight()
+    probs, logs = rows.normalize(rows.widest)
+    n = totals.to(rows.widest)
+    one_trial = entropy_of(probs, logs)
+
+    trials = n[..., None, None]
+    counts = torch.arange(most + 1, dtype=n.dtype, device=n.device)
+    others = (trials - counts).clamp(min=0)
+    log_factorials = (counts + 1).lgamma()
+    log_choose = (trials + 1).lgamma() - log_factorials - (others + 1).lgamma()
+    log_hit = logs.clamp(min=-1000).unsqueeze(-1)
+    log_miss = (1 - probs).clamp(min=1e-30).log().unsqueeze(-1)
+    log_chances = log_choose + counts * log_hit + others * log_miss
+    chances = torch.where(counts <= trials, log_chances, -math.inf).exp()
+    return n * one_trial - (n + 1).lgamma() + (chances * log_factorials).sum((-2, -1))
+
+
+def _stirling_rest(x: Tensor, log_factorial: Tensor) -> Tensor:
+    """log x! - (x log x - x), which is about log(2π x) / 2."""
+    inverse_square = x.square().reciprocal()
+    series = 1 / 12 - inverse_square * (
+        1 / 360 - inverse_square * (1 / 1260 - inverse_square / 1680)
+    )
+    large = (2 * math.pi * x).log() / 2 + series / x
+    return torch.where(x < 24, log_factorial - torch.xlogy(x, x) + x, large)
