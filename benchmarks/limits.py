@@ -40,6 +40,45 @@ def rsample_peak_growth(module: str) -> float:
     return (_peak_resident_bytes() - before) / upstream.nbytes
 
 
+def vocabulary_peak_growth(step_name: str) -> float:
+    """The same for a step of the `vocabulary` workload, in sizes of the logits' gradient."""
+    import torch
+
+    from benchmarks import discrete
+
+    torch.set_num_threads(THREADS)
+
+    def step(logits: torch.Tensor) -> None:
+        log_prob, entropy = getattr(discrete, step_name)(logits)
+        torch.autograd.grad((log_prob + entropy).sum(), logits)
+
+    rows, classes = discrete.VOCABULARY
+    step(torch.randn(2, classes, requires_grad=True))
+    logits = torch.randn(8 * rows, classes, requires_grad=True)
+    before = _peak_resident_bytes()
+    step(logits)
+    return (_peak_resident_bytes() - before) / logits.nbytes
+
+
+def many_draws_peak_growth(module: str) -> float:
+    """The same for the log-prob of 8,192 draws from one row of 8,192 classes, in MiB."""
+    import torch
+
+    torch.set_num_threads(THREADS)
+
+    def step(size: int) -> None:
+        logits, value = torch.randn(size, requires_grad=True), torch.randint(size, (size,))
+        family = importlib.import_module(module).Categorical
+        family(logits=logits, validate_args=False).log_prob(value).sum().backward()
+
+    step(256)
+    ballast = torch.ones(2**24)  # lifts the memory in use above any old peak
+    before = _peak_resident_bytes()
+    step(8192)
+    del ballast
+    return (_peak_resident_bytes() - before) / 2**20
+
+
 def import_and_load() -> tuple[str, float]:
     """The back end, and the seconds from after `import torch` until it is ready."""
     importlib.import_module("torch")
@@ -52,6 +91,16 @@ def memory_row() -> list[str]:
     ours = _in_fresh_process(rsample_peak_growth, "torchreparam")
     theirs = _in_fresh_process(rsample_peak_growth, "torch.distributions")
     return ["rsample's peak memory, in samples", f"{ours:.2f}", f"{theirs:.2f}", "1"]
+
+
+def discrete_memory_rows() -> list[list[str]]:
+    steps = [_in_fresh_process(vocabulary_peak_growth, step) for step in ("our_step", "torch_step")]
+    modules = "torchreparam", "torch.distributions"
+    draws = [_in_fresh_process(many_draws_peak_growth, module) for module in modules]
+    return [
+        ["a vocabulary step's peak memory, in gradients", *(f"{x:.2f}" for x in steps), "1"],
+        ["log_prob of 8,192 draws from 8,192 classes", *(f"{x:.1f} MiB" for x in draws), "1 MiB"],
+    ]
 
 
 def load_row() -> list[str]:
@@ -74,7 +123,12 @@ def main() -> None:
         # The cache stays empty too where an ahead-of-time build was found.
         built = any(files for _, _, files in os.walk(empty_cache))
         build = f"{first_seconds:.0f} s" if built else "not built"
-        rows = [memory_row(), ["the first build", build, "-", "90 s"], load_row()]
+        rows = [
+            memory_row(),
+            *discrete_memory_rows(),
+            ["the first build", build, "-", "90 s"],
+            load_row(),
+        ]
 
     print(format_setup(describe_setup(backend)), end="\n\n")
     print(format_table([["what", "ours", "torch", "limit"], *rows]))
