@@ -185,7 +185,7 @@ def test_a_pickle_holds_the_arguments_and_what_was_added():
     dist = tr.Categorical(torch.tensor([1.0, 3.0]), validate_args=False).expand((2,))
     dist.note = "kept"
     data = pickle.dumps(dist)
-    assert b"_ops" not in data
+    assert b"torchreparam._" not in data
     loaded = pickle.loads(data)
     assert (loaded.note, loaded.batch_shape, loaded._validate_args) == ("kept", (2,), False)
     assert loaded.probs.tolist() == [[0.25, 0.75]] * 2

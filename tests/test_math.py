@@ -82,6 +82,7 @@ FUNCTIONS = {
     "log": (mpmath.log, (0, np.inf), 1.5),
     "cosine": (lambda t: mpmath.cospi(t / 2), (-1, 1), 3.5),
     "sine": (lambda t: mpmath.sinpi(t / 2), (-1, 1), 3.5),
+    "exp_of_non_positive": (mpmath.exp, (-np.inf, 0), 1.5),
 }
 
 
@@ -106,6 +107,9 @@ def test_special_values(probe, dtype):
     x = np.array([-np.inf, -1e4, -0.0, 0, np.inf, np.nan], dtype)
     np.testing.assert_equal(evaluate(probe, "exp", x), [0, 0, 1, 1, np.inf, np.nan])
     np.testing.assert_equal(evaluate(probe, "exp", -x)[1], np.inf)
+    np.testing.assert_equal(
+        evaluate(probe, "exp_of_non_positive", x[x != np.inf]), [0, 0, 1, 1, np.nan]
+    )
     nan, inf = np.nan, np.inf
     np.testing.assert_equal(evaluate(probe, "log", x), [nan, nan, -inf, -inf, inf, nan])
 

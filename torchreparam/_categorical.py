@@ -28,8 +28,8 @@ class Categorical(_TorchCategorical):
 
     >>> logits = torch.zeros(4, 3, requires_grad=True)
     >>> action, log_prob = Categorical(logits=logits).sample_and_log_prob()
-    >>> log_prob
-    tensor([-1.0986, -1.0986, -1.0986, -1.0986], grad_fn=<...>)
+    >>> log_prob.detach(), log_prob.requires_grad
+    (tensor([-1.0986, -1.0986, -1.0986, -1.0986]), True)
     """
 
     # What the methods compute from. At first it is the caller's tensor, which is not broadcast and

@@ -13,7 +13,7 @@ from torchreparam._arguments import as_shape, check_same_device, common_shape, r
 from torchreparam._categorical import Categorical, check_format, rows_for
 from torchreparam._ops import counts as ops
 from torchreparam._ops.rows import Rows, source
-from torchreparam._ops.validate import require
+from torchreparam._ops.validate import holds, require
 
 _TorchMultinomial = torch.distributions.Multinomial
 _EMPTY = torch.Size()
@@ -173,7 +173,7 @@ class Multinomial(_TorchMultinomial):
         total = self.total_count
         if not isinstance(total, Tensor):
             return 0 <= total <= ops.MAX_TOTAL
-        return total.is_meta or bool(torch._is_all_true(_is_count(total)))
+        return holds(_is_count(total), _BAD_TOTAL)
 
     def _totals(self) -> Tensor:
         """`total_count` in int64, on the parameter's device."""

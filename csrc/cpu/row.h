@@ -146,9 +146,10 @@ class Row {
     const bool direct = dtype_ == kDType<T> && count % kPad == 0;
     T* to = direct ? reinterpret_cast<T*>(target) : result;
     const char* ahead = next_tile(tile);
+    const int padded = round_up(count, kPad), width = size_of(dtype_);
 #pragma GCC unroll 2
-    for (int i = 0; i < round_up(count, kPad); i += kStep) {
-      __builtin_prefetch(ahead + i * size_of(dtype_));
+    for (int i = 0; i < padded; i += kStep) {
+      __builtin_prefetch(ahead + i * width);
       const V entry = load<V>(entries + i), own_hits = hits ? load<V>(hits + i) : V{};
       store(to + i, Form::gradient(entry, Form::weight(entry, terms.reference), own_hits, terms));
     }

@@ -157,7 +157,7 @@ void differentiate_panel(const RowGradient& job, int64_t first, int rows, const 
   for (int k = 0; k < classes; ++k) {
     const V gradient =
         Form::gradient(panel.entries[k], load<V>(panel.weights[k]), load<V>(hits[k]), terms);
-#pragma GCC unroll 16
+    TR_UNROLL
     for (int lane = 0; lane < kRows; ++lane) to[lane * classes + k] = gradient[lane];
   }
 }

@@ -36,13 +36,13 @@ struct Logits {
 
   template <class V>
   static TR_INLINE V weight(V logit, V reference) {
-    return exp(logit - reference);
+    return exp_of_non_positive(logit - reference);
   }
 
-  // For a product with the weight, which is 0 long before this bound.
+  // For a product with the weight, which is 0 at this bound.
   template <class V>
   static TR_INLINE V bounded_log_weight(V logit, V reference) {
-    return at_least(logit - reference, -1000);
+    return at_least(logit - reference, kExpIsZero<V>);
   }
 
   template <class V>
@@ -117,9 +117,10 @@ TR_INLINE V entropy(const Mass<V>& mass, V log_total) {
 template <class V>
 TR_INLINE Draws<V> uniforms_at(const Key& key, Bits<V> counter, uint32_t attempt = 0) {
   const Bits<V> zero{};
-  const Quad<Bits<V>> words = philox<Bits<V>>(
-      {{counter & 0xFFFFFFFF, counter >> 32, zero + (key.word[2] ^ attempt), zero + key.word[3]}},
-      key.word[0], key.word[1]);
+  Quad<Bits<V>> quads[] = {
+      {{counter & 0xFFFFFFFF, counter >> 32, zero + (key.word[2] ^ attempt), zero + key.word[3]}}};
+  philox(quads, key.word[0], key.word[1]);
+  const Quad<Bits<V>>& words = quads[0];
   // 52 bits make a number in [1, 2), and the difference is exact: an odd multiple of 2^-53.
   const Bits<V> one = to_bits(splat<V>(1));
   const V first = bit_cast<V>(one | words.word[0] << 20 | words.word[1] >> 12);

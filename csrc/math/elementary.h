@@ -35,6 +35,25 @@ TR_INLINE V exp(V x) {
          bit_cast<V>((both - first) << kFractionBits<V>);
 }
 
+// exp rounds to 0 from here down.
+template <class V>
+inline constexpr Real<V> kExpIsZero = Real<V>(kSingle<V> ? -105.3 : -746.5);
+
+// The same for x <= 0 or NaN, in two thirds of the operations. Within 1.5 ulp.
+template <class V>
+TR_INLINE V exp_of_non_positive(V x) {
+  // 2^(n + shift) is a normal number wherever the result is not 0. At the bound its bits are those
+  // of 0, so a masked class meets no subnormal, which would be slow on some CPUs.
+  constexpr Real<V> kBiased = kRounder<V> + (kExponentBias<V> + (kSingle<V> ? 25 : 54));
+  constexpr Real<V> kUnshift = Real<V>(kSingle<V> ? 0x1p-25 : 0x1p-54);
+  x = at_least(x, kExpIsZero<V>);
+  const V rounded = fma(x, 1.4426950408889634, kBiased);
+  const V n = rounded - kBiased;
+  const V r = fma(n, -kLog2Low<V>, fma(n, -kLog2High<V>, x));
+  const V power = bit_cast<V>(to_bits(rounded) << kFractionBits<V>);
+  return fma(fma(r * r, exp_remainder(r), r), power, power) * kUnshift;
+}
+
 // log(x 2^shift) for a finite x that is at least the smallest normal number. Within 1.5 ulp.
 template <class V>
 TR_INLINE V log_of_normal(V x, V shift = splat<V>(-0.0)) {

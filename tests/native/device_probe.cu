@@ -1,6 +1,7 @@
-// Instantiates every pass of csrc/math/, and the noise, as device code.
+// Instantiates every pass of csrc/math/, the noise and the rows' formulas, as device code.
 #include <utility>
 
+#include "math/binomial.h"
 #include "math/formulas.h"
 #include "math/noise.h"
 
@@ -18,6 +19,14 @@ __global__ void noise_kernel(Key key, T* data) {
   for (int j = 0; j < kDraws<T>; ++j) data[j * kBlockCounters + threadIdx.x] = draws.draw[j];
 }
 
+template <class Form, class T>
+__global__ void row_kernel(Key key, RowTerms<T> terms, T* data) {
+  const Mass<T> mass = rebase<Form>(Mass<T>{data[0], data[1], data[2]}, data[3]);
+  data[0] = Form::log_prob(data[0], mass.reference, log_total(mass), entropy(mass, data[1]));
+  data[1] = Form::gradient(data[1], data[2], data[3], terms);
+  data[2] = binomial(data[0], threshold<double>(data[1], 1), gumbel<double>(data[2]), key, 0);
+}
+
 template <class Pass, class T>
 void launch_pass(T* data) {
   constexpr size_t kInputs = sizeof(Pass::kSources) / sizeof(Source);
@@ -27,6 +36,8 @@ void launch_pass(T* data) {
 template <class T, class... Pass>
 void launch(T* data, List<Pass...>) {
   noise_kernel<<<1, kBlockCounters>>>({}, data);
+  row_kernel<Logits, T><<<1, 1>>>({}, {}, data);
+  row_kernel<Weights, T><<<1, 1>>>({}, {}, data);
   (launch_pass<Pass>(data), ...);
 }
 

@@ -11,7 +11,8 @@ V evaluate(int function, V x) {
   if (function == 0) return math::exp(x);
   if (function == 1) return math::log(x);
   if (function == 2) return math::direction(x).cosine;
-  return math::direction(x).sine;
+  if (function == 3) return math::direction(x).sine;
+  return math::exp_of_non_positive(x);
 }
 
 template <class V>

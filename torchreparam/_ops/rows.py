@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.dispatch import kernels_for
-from torchreparam._ops.validate import require
+from torchreparam._ops.validate import holds, require
 
 
 class Rows(NamedTuple):
@@ -67,12 +67,10 @@ class Rows(NamedTuple):
         kernels = kernels_for(self.tensor)
         if kernels is not None:
             return kernels.rows_are_valid(*self)
-        if self.tensor.is_meta:
-            return True
         valid = self._has_mass()
         if not self.is_logits:
             valid = valid & (self.tensor.detach().amin(-1) >= 0)
-        return bool(torch._is_all_true(valid))
+        return holds(valid, f"{self.name} has a row with no mass, or with an invalid entry")
 
     def require_no_negative_weight(self) -> None:
         if not self.is_logits:

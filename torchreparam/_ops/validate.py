@@ -45,10 +45,19 @@ def require_non_negative(scale: Tensor, message: str) -> None:
 
 def require(condition: Tensor, message: str) -> None:
     """The same, unless all of `condition` is true."""
-    if not condition.is_cpu or _is_abstract(condition):
+    if not condition.is_cpu:
         torch._assert_async(torch._is_all_true(condition), message)
-    elif not torch._is_all_true(condition):
+    elif not holds(condition, message):
         raise RuntimeError(message)
+
+
+def holds(condition: Tensor, message: str) -> bool:
+    """Whether all of `condition` is true. With no values to look at, as `all_inside`."""
+    verdict = torch._is_all_true(condition)
+    if not _is_abstract(condition):
+        return bool(verdict)
+    torch._assert_async(verdict, message)
+    return True
 
 
 def _is_abstract(tensor: Tensor) -> bool:
