@@ -70,6 +70,14 @@ def test_more_classes_than_float32_can_count(backend):
     assert (log_prob == torch.tensor(-math.log(2)).bfloat16()).all()
 
 
+def test_more_elements_than_int32_can_count(native):
+    classes = 2**31 + 1000
+    dist = tr.Categorical(logits=torch.zeros(1).expand(classes), validate_args=False)
+    index, log_prob = dist.sample_and_log_prob((2000,))
+    assert_follows(index * 10 // classes, torch.ones(10))
+    torch.testing.assert_close(log_prob, torch.full((2000,), -math.log(classes)))
+
+
 @pytest.mark.parametrize("classes", [4, 64, 100, 3000])
 @pytest.mark.parametrize("draws", [1, 20])
 @pytest.mark.parametrize("is_logits", [False, True])

@@ -148,6 +148,25 @@ def test_the_log_prob_keeps_its_digits(probs, counts, dtype, digits):
     assert weights.grad.tolist() == pytest.approx(gradient, rel=digits, abs=total * 1e-15)
 
 
+def test_rounded_counts_pass_validation_and_too_many_do_not():
+    dist = tr.Multinomial(10**9 + 1, torch.rand(7))
+    assert dist.log_prob(dist.sample((200,))).isfinite().all()
+    with pytest.raises(ValueError, match="support"):
+        tr.Multinomial(10**7, torch.ones(2)).log_prob(torch.tensor([5e6, 5e6 + 1]))
+
+
+def test_it_compiles_to_one_graph():
+    def step(logits):
+        return tr.Multinomial(9, logits=logits, validate_args=True).sample_and_log_prob((2,))
+
+    logits = torch.randn(3, 5, requires_grad=True)
+    counts, log_prob = torch.compile(step, fullgraph=True, backend="aot_eager")(logits)
+    assert (counts.sum(-1) == 9).all()
+    torch.testing.assert_close(
+        log_prob, distributions.Multinomial(9, logits=logits).log_prob(counts)
+    )
+
+
 def test_masked_classes():
     logits = torch.tensor([0, 0, -math.inf], requires_grad=True)
     dist = tr.Multinomial(2, logits=logits)

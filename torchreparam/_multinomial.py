@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.overrides import is_tensor_like
 
-from torchreparam._arguments import as_shape, check_same_device, common_shape, result_dtype
+from torchreparam._arguments import FLOATS, as_shape, check_same_device, common_shape, result_dtype
 from torchreparam._categorical import Categorical, check_format, rows_for
 from torchreparam._ops import counts as ops
 from torchreparam._ops.rows import Rows, source
@@ -156,6 +156,13 @@ class Multinomial(_TorchMultinomial):
         if state["validate_args"] is not None:
             self._validate_args = state["validate_args"]
         self.__dict__.update(state["attributes"])
+
+    def _validate_sample(self, value: Tensor) -> None:
+        if isinstance(value, Tensor) and value.dtype in FLOATS and value.dtype != torch.float64:
+            # Counts that the dtype has rounded may sum to a little more than `total_count`.
+            shrink = 1 - torch.finfo(value.dtype).eps / 2
+            value = value.detach().to(self._held().widest) * shrink
+        super()._validate_sample(value)
 
     def _held(self) -> Rows:
         if type(self).logits is not Multinomial.logits:

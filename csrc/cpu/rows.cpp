@@ -11,13 +11,17 @@ bool is_short(const Rows& rows, const Picks& picks) {
   return rows.classes() <= kShortClasses && picks.draws <= kFewDraws;
 }
 
-// The first of `count` ascending sums that exceeds `threshold`, or else the last. No branch
-// depends on the data, so that searches overlap.
-TR_INLINE int64_t first_above(const double* sums, int64_t count, double threshold) {
-  int64_t first = 0;
-  for (; count > 1; count -= count / 2)
-    first += count / 2 & -int64_t(sums[first + count / 2 - 1] <= threshold);
-  return first;
+// Moves each index on to the first of its next `width` ascending sums that exceeds its threshold,
+// or else to the last. The searches take each step together, so that their waits for memory
+// overlap.
+void search(const double* sums, int64_t width, const double* thresholds, int count,
+            int64_t* index) {
+  for (; width > 1; width -= width / 2) {
+    const int64_t half = width / 2;
+    for (int i = 0; i < count; ++i) {
+      index[i] += half & -int64_t(sums[index[i] + half - 1] <= thresholds[i]);
+    }
+  }
 }
 
 // Inverts the running sum in two steps, a tile and then a class, each in double.
@@ -33,34 +37,49 @@ class Sampler {
       const double factor = Form::weight(parts[tile].reference, whole.reference);
       tile_sums_[tile + 1] = tile_sums_[tile] + factor * parts[tile].total;
     }
-    class_sums_.resize(draws >= row.tiles() ? row.classes() : 0);
+    class_sums_.resize(draws >= row.tiles() ? row.tiles() * width() : 0);
     if (class_sums_.empty()) return;
     share(row.tiles(), kRowGrain / kTile, [&](int64_t begin, int64_t end) {
       for (int64_t tile = begin; tile < end; ++tile) sum_tile(tile, &class_sums_[tile * kTile]);
     });
   }
 
-  // `uniforms` is overwritten.
-  void draw(double* uniforms, int count, int64_t* index) const {
-    const int64_t tiles = row_->tiles();
+  // `points` come as uniforms, and are overwritten.
+  void draw(double* points, int count, int64_t* index) const {
     std::fill_n(index, count, 0);
-    for (int i = 0; tiles > 1 && i < count; ++i) {
-      const double threshold = math::threshold(uniforms[i], tile_sums_.back());
-      const int64_t tile = index[i] = first_above(&tile_sums_[1], tiles, threshold);
-      uniforms[i] = (threshold - tile_sums_[tile]) / (tile_sums_[tile + 1] - tile_sums_[tile]);
+    if (row_->tiles() > 1) {
+      for (int i = 0; i < count; ++i) points[i] = math::threshold(points[i], tile_sums_.back());
+      search(&tile_sums_[1], row_->tiles(), points, count, index);
+      for (int i = 0; i < count; ++i) {
+        const double before = tile_sums_[index[i]], after = tile_sums_[index[i] + 1];
+        points[i] = (points[i] - before) / (after - before);
+        index[i] *= kTile;
+      }
     }
-    double own_sums[kTile];
-    for (int i = 0; i < count; ++i) {
-      const int64_t tile = index[i], size = row_->size(tile);
-      const double* sums =
-          class_sums_.empty() ? sum_tile(tile, own_sums) : &class_sums_[tile * kTile];
-      index[i] =
-          tile * kTile + first_above(sums, size, math::threshold(uniforms[i], sums[size - 1]));
+    const int last = width() - 1;
+    if (!class_sums_.empty()) {
+      const double* sums = class_sums_.data();
+      for (int i = 0; i < count; ++i) points[i] = math::threshold(points[i], sums[index[i] + last]);
+      search(sums, width(), points, count, index);
+    } else {
+      for (int i = 0; i < count; ++i) {
+        double sums[kTile];
+        sum_tile(index[i] / kTile, sums);
+        const double threshold = math::threshold(points[i], sums[last]);
+        int64_t within = 0;
+        search(sums, width(), &threshold, 1, &within);
+        index[i] += within;
+      }
     }
+    // Only the sums of a row that is at fault can lead a search into the padding.
+    for (int i = 0; i < count; ++i) index[i] = std::min(index[i], row_->classes() - 1);
   }
 
  private:
-  const double* sum_tile(int64_t tile, double* sums) const {
+  int width() const { return row_->size(0); }
+
+  // The last tile is padded to the width of the others.
+  void sum_tile(int64_t tile, double* sums) const {
     using V = Vector<T>;
     alignas(64) T weights[kTile];
     const T* entries = row_->read(tile, weights);
@@ -71,7 +90,7 @@ class Sampler {
     }
     double sum = 0;
     for (int i = 0; i < size; ++i) sums[i] = sum += weights[i];
-    return sums;
+    std::fill(sums + size, sums + width(), sum);
   }
 
   const Row<T, Form>* row_ = nullptr;
