@@ -104,7 +104,8 @@ def test_failure_in_native_still_warns_in_auto(loader):
 
 
 def test_interrupted_build_is_not_a_failure(loader):
-    loader.meanwhile = lambda: signal.raise_signal(signal.SIGINT)
+    # What Ctrl-C runs. The signal itself is ignored in a job that a shell put in the background.
+    loader.meanwhile = lambda: signal.default_int_handler(signal.SIGINT, None)
     with pytest.raises(KeyboardInterrupt):
         _backend.extension()
     loader.meanwhile = lambda: None
