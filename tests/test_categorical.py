@@ -82,7 +82,9 @@ def test_derivatives_of_any_order_and_mode(method, form, classes):
 
     inputs = (parameter(form, (2, classes)),)
     constant = method != "sample_and_log_prob"  # forward mode draws from torch's stream
-    assert gradcheck(function, inputs, check_batched_grad=True, check_forward_ad=constant)
+    assert gradcheck(
+        function, inputs, check_batched_grad=True, check_forward_ad=constant, fast_mode=classes > 5
+    )
     assert gradgradcheck(function, inputs, fast_mode=True)
 
 

@@ -265,6 +265,10 @@ def test_the_bindings_refuse_what_would_take_them_out_of_bounds(native):
         lambda: kernels.classes_at(rows, distinct, torch.rand(2, 2)),
         lambda: kernels.draw_counts(rows, False, index - 1, None),
         lambda: kernels.draw_counts(rows, False, index[:1], None),
+        lambda: kernels.counts_log_prob(rows, False, rows[:1]),
+        lambda: kernels.counts_log_prob(rows, False, rows[:, :2]),
+        lambda: kernels.counts_log_prob(rows, False, rows.long()),
+        lambda: kernels.counts_log_prob(rows, False, rows.clone().requires_grad_()),
     ):
         with pytest.raises((TypeError, ValueError, RuntimeError)):
             call()

@@ -176,7 +176,9 @@ def test_masked_classes():
     assert torch.autograd.grad(log_prob[1], logits)[0].isfinite().all()
     assert dist.entropy().item() == pytest.approx(1.5 * math.log(2))
     assert torch.autograd.grad(dist.entropy(), logits)[0].isfinite().all()
-    floored = tr.Multinomial(2, torch.tensor([1.0, 0.0])).log_prob(torch.ones(2))
+    weights = torch.tensor([1.0, 0.0], requires_grad=True)
+    floored = tr.Multinomial(2, weights).log_prob(torch.ones(2))
+    assert torch.autograd.grad(floored, weights)[0].tolist() == [0, -1]
     assert floored.item() == pytest.approx(math.log(2) - 43.66827)
 
 
@@ -190,6 +192,49 @@ def test_derivatives_reach_the_parameter_and_the_value(form):
     inputs = [each.requires_grad_() for each in inputs]
     assert gradcheck(function, inputs, check_forward_ad=True)
     assert gradgradcheck(function, inputs)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("batch", "value_batch"),
+    [((), ()), ((3,), (4, 3)), ((3, 1), (3, 2)), ((3,), (0, 1)), ((0,), ())],
+)
+@pytest.mark.parametrize("classes", [3, 600])
+def test_the_gradient_at_constant_counts_is_torchs(form, batch, value_batch, classes):
+    tensor = (torch.rand(classes, *batch).double() + 0.1).movedim(0, -1).requires_grad_()
+    value = torch.randint(60, (*value_batch, classes)).double().mul(0.5).clamp(min=5).sub(5)
+    upstream = torch.randn(torch.broadcast_shapes(batch, value_batch)).double()
+    results = []
+    # torch's inner Categorical follows the default, and can't validate an empty batch.
+    distributions.Distribution.set_default_validate_args(False)
+    for family in (tr.Multinomial, distributions.Multinomial):
+        log_prob = family(1, **{form: tensor}).log_prob(value)
+        first = torch.autograd.grad(log_prob, tensor, upstream, retain_graph=True)
+        (again,) = torch.autograd.grad(log_prob, tensor, upstream, create_graph=True)
+        results.append([log_prob, first, torch.autograd.grad(again.square().sum(), tensor)])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_is_rounded_once(dtype):
+    logits = torch.randn(4, 700).to(dtype).requires_grad_()
+    counts, log_prob = tr.Multinomial(200, logits=logits).sample_and_log_prob()
+    expected = distributions.Multinomial(200, logits=logits.double()).log_prob(counts.double())
+    assert torch.equal(log_prob, expected.to(dtype))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x.sum(), logits) for x in (log_prob, expected))
+    )
+
+
+def test_without_validation_bad_rows_and_counts_have_their_edge_values():
+    def log_prob(probs, counts):
+        return tr.Multinomial(2, doubles(probs), validate_args=False).log_prob(doubles(counts))
+
+    assert log_prob([1, 1], [3, -1]) == -math.inf
+    assert log_prob([1, 1], [1, math.nan]).isnan()
+    assert log_prob([[0, 0], [1, math.nan]], [[[1, 1]], [[0, 0]]]).isnan().all()
+    with pytest.raises(RuntimeError, match="negative"):
+        log_prob([2, -1], [1, 1])
 
 
 def test_sample_and_log_prob_has_the_score_gradient_of_a_draw_that_may_be_edited():

@@ -104,7 +104,9 @@ class Multinomial(_TorchMultinomial):
             return value, self.log_prob(value)
         rows = self._held()
         counts, dtype = self._draw(rows, sample_shape, generator), rows.tensor.dtype
-        return counts.to(dtype, copy=True), ops.log_prob(rows, counts).to(dtype)
+        return counts.to(dtype, copy=True), ops.log_prob(
+            rows_for(rows, counts.shape[:-1]), counts
+        ).to(dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:
         """As in torch, the number of trials is the sum of `value`, and not `total_count`."""
@@ -121,7 +123,8 @@ class Multinomial(_TorchMultinomial):
             raise RuntimeError(f"value has {shape[-1]} counts in a row, but there is 1 class")
         counted = value.dtype if value.is_floating_point() else torch.get_default_dtype()
         dtype = result_dtype((rows.tensor.dtype, True), (counted, value.dim() > 0))
-        return ops.log_prob(rows, value.to(rows.tensor.device).expand(shape)).to(dtype)
+        counts = value.to(rows.tensor.device).expand(shape)
+        return ops.log_prob(rows_for(rows, shape[:-1]), counts).to(dtype)
 
     def entropy(self) -> Tensor:
         """Exact, so its time and memory grow with `total_count`."""

@@ -1,46 +1,161 @@
-// Multinomial counts: each class in turn takes a binomial share of the trials that are left.
+// Multinomial counts: their draw, their log-prob and its gradient, all in double.
+#include "math/counts.h"
+
+#include <array>
+#include <numeric>
+
 #include "cpu/row.h"
 #include "math/binomial.h"
 
 namespace torchreparam::cpu {
 namespace {
 
-// The weights of a row in double, and for each class the sum of those after it.
+using math::splat;
+
+// One whole row in double. The arrays are padded with masked classes.
 template <class Form>
-uint32_t find_weights(const Row<double, Form>& row, double* weights, double* rests) {
-  row.copy(weights);
-  double largest = Form::template kLeastReference<double>;
-  for (int64_t k = 0; k < row.classes(); ++k) {
-    if (!Form::kIsLogits && weights[k] < 0) return kNegativeWeight;
-    largest = std::max(largest, weights[k]);
+struct WideRow {
+  explicit WideRow(int64_t classes) : entries(round_up(classes, kPad)), weights(entries.size()) {}
+
+  uint32_t read(const Rows& rows, int64_t row) {
+    Row<double, Form>(rows, row).copy(entries.data());
+    Doubles high = splat<Doubles>(Form::template kLeastReference<double>), low{}, sum{};
+    for (size_t k = 0; k < entries.size(); k += kLanes<Doubles>) {
+      high = math::larger(load<Doubles>(&entries[k]), high);
+      low = math::smaller(load<Doubles>(&entries[k]), low);
+    }
+    mass = {high[0], 0, 0};
+    for (int lane = 1; lane < kLanes<Doubles>; ++lane) {
+      mass.reference = std::max(mass.reference, high[lane]);
+    }
+    high = splat<Doubles>(mass.reference);
+    for (size_t k = 0; k < entries.size(); k += kLanes<Doubles>) {
+      const Doubles weight = Form::weight(load<Doubles>(&entries[k]), high);
+      store(&weights[k], weight);
+      sum += weight;
+    }
+    for (int lane = 0; lane < kLanes<Doubles>; ++lane) mass.total += sum[lane];
+    if (!Form::kIsLogits && math::any(low < 0)) return kNegativeWeight;
+    return mass.total > 0 ? 0 : uint32_t{kNoMass};
   }
-  for (int64_t k = 0; k < row.classes(); k += kLanes<Doubles>) {
-    store(weights + k, Form::weight(load<Doubles>(weights + k), math::splat<Doubles>(largest)));
-  }
-  double rest = 0;
-  for (int64_t k = row.classes() - 1; k >= 0; rest += weights[k--]) rests[k] = rest;
-  return rest > 0 ? 0 : kNoMass;
+
+  std::vector<double> entries, weights;
+  Mass mass;
+};
+
+// Calls body(Form{}, begin, end) on ranges of `count` items that each take about `work` elements'
+// time, and gathers the faults that it returns.
+template <class Body>
+uint32_t share_items(const Rows& rows, int64_t count, int64_t work, const Body& body) {
+  Faults faults{0};
+  share(count, divide_up(kRowGrain, work + 1), [&](int64_t begin, int64_t end) {
+    faults |= rows.is_logits ? body(math::Logits{}, begin, end) : body(math::Weights{}, begin, end);
+  });
+  return faults;
 }
 
-// Items run through the draws of a row before the next row, so that its weights are found once.
+// Each class in turn takes a binomial share of the trials that are left. Items run through the
+// draws of a row before the next row, so that its weights are found once.
 template <class Form>
 uint32_t draw_counts(const RowCounts& job, int64_t begin, int64_t end) {
   const int64_t classes = job.rows.classes();
   const math::Key key = load_key(job.key, 0);
-  std::vector<double> weights(round_up(classes, kPad)), rests(classes);
+  WideRow<Form> wide(classes);
+  std::vector<double> rests(classes);  // the weight of all later classes
   for (int64_t item = begin; item < end; ++item) {
     const int64_t row = item / job.draws, draw = item % job.draws;
     if (item == begin || draw == 0) {
-      const uint32_t fault = find_weights<Form>({job.rows, row}, weights.data(), rests.data());
-      if (fault) return fault;
+      if (const uint32_t fault = wide.read(job.rows, row)) return fault;
+      for (int64_t k = classes - 1; k > 0; --k) rests[k - 1] = rests[k] + wide.weights[k];
     }
     const int64_t position = draw * job.rows.count + row, first = position * classes;
     double left = job.totals[position];
     for (int64_t k = 0; k < classes; ++k) {
       const double count =
-          left > 0 ? math::binomial(left, weights[k], rests[k], key, first + k) : 0;
+          left > 0 ? math::binomial(left, wide.weights[k], rests[k], key, first + k) : 0;
       job.counts[first + k] = count;
       left -= count;
+    }
+  }
+  return 0;
+}
+
+// Most counts are small whole numbers, for which the formula is at its slowest.
+double stirling_rest(double count) {
+  static const auto small = [] {
+    std::array<double, math::kLeastStirlingCount> table{};
+    for (size_t k = 1; k < table.size(); ++k) table[k] = math::stirling_rest(k);
+    return table;
+  }();
+  const bool listed = count >= 0 && count < small.size() && count == int(count);
+  return listed ? small[int(count)] : math::stirling_rest(count);
+}
+
+template <class Form>
+uint32_t score_counts(const CountScore& job, double* log_prob, int64_t begin, int64_t end) {
+  const int64_t classes = job.rows.classes(), draws = job.draws();
+  const double log_floor = math::log(job.rows.floor);
+  WideRow<Form> wide(classes);
+  std::vector<double> counts(wide.entries.size());
+  for (int64_t item = begin; item < end; ++item) {
+    const int64_t row = item / draws, draw = item % draws, position = draw * job.rows.count + row;
+    if ((item == begin || draw == 0) && wide.read(job.rows, row) == kNegativeWeight) {
+      return kNegativeWeight;
+    }
+    Row<double, math::Weights>(job.counts, position).copy(counts.data());
+    const double trials = std::reduce(counts.begin(), counts.end());
+    const double log_total = math::log_total(wide.mass), per_weight = trials / wide.mass.total;
+    double unseen = 0, cost = 0;
+    bool impossible = false;
+    for (int64_t k = 0; k < classes; ++k) {
+      if (counts[k] == 0) {
+        unseen += wide.weights[k];
+        continue;
+      }
+      impossible |= counts[k] < 0;
+      const double own = Form::log_prob(wide.entries[k], wide.mass.reference, log_total, log_floor);
+      const bool floored = !Form::kIsLogits && own == log_floor;
+      cost += stirling_rest(counts[k]) +
+              math::deviance(counts[k], trials, wide.weights[k] * per_weight, own, floored);
+    }
+    log_prob[position] =
+        impossible ? -math::kInfinity<double> : stirling_rest(trials) - cost - unseen * per_weight;
+  }
+  return 0;
+}
+
+template <class Form>
+uint32_t differentiate_counts(const CountScore& job, const double* upstream, void* gradient,
+                              int64_t begin, int64_t end) {
+  const int64_t classes = job.rows.classes(), elements = job.rows.count * classes, unit = 1;
+  const Layout dense(1, &elements, &unit);
+  WideRow<Form> wide(classes);
+  std::vector<double> counts(wide.entries.size()), hits;
+  for (int64_t row = begin; row < end; ++row) {
+    if (wide.read(job.rows, row) == kNegativeWeight) return kNegativeWeight;
+    hits.assign(counts.size(), 0);
+    for (int64_t position = row; position < job.counts.count; position += job.rows.count) {
+      Row<double, math::Weights>(job.counts, position).copy(counts.data());
+      for (size_t k = 0; k < hits.size(); k += kLanes<Doubles>) {
+        const Doubles count = load<Doubles>(&counts[k]);
+        store(&hits[k], math::fma(count, upstream[position], load<Doubles>(&hits[k])));
+      }
+    }
+    for (int64_t k = 0; k < classes; ++k) {
+      const bool constant = Form::kIsLogits ? wide.entries[k] == -math::kInfinity<double>
+                                            : wide.weights[k] < job.rows.floor * wide.mass.total;
+      if (constant) hits[k] = 0;
+    }
+    const auto terms =
+        Row<double, Form>::terms(wide.mass, std::reduce(hits.begin(), hits.end()), 0);
+    for (size_t k = 0; k < hits.size(); k += kLanes<Doubles>) {
+      store(&hits[k],
+            Form::gradient(load<Doubles>(&wide.entries[k]), load<Doubles>(&wide.weights[k]),
+                           load<Doubles>(&hits[k]), terms));
+    }
+    for (int64_t k = 0; k < classes; k += kTile) {
+      write_tile(&hits[k], gradient, job.rows.dtype, dense, row * classes + k,
+                 std::min<int64_t>(kTile, classes - k));
     }
   }
   return 0;
@@ -49,13 +164,25 @@ uint32_t draw_counts(const RowCounts& job, int64_t begin, int64_t end) {
 }  // namespace
 
 uint32_t run(const RowCounts& job) {
-  Faults faults{0};
-  const int64_t grain = divide_up(kRowGrain / 32, job.rows.classes());
-  share(job.rows.count * job.draws, grain, [&](int64_t begin, int64_t end) {
-    faults |= job.rows.is_logits ? draw_counts<math::Logits>(job, begin, end)
-                                 : draw_counts<math::Weights>(job, begin, end);
-  });
-  return faults;
+  return share_items(job.rows, job.rows.count * job.draws, 32 * job.rows.classes(),
+                     [&](auto form, int64_t begin, int64_t end) {
+                       return draw_counts<decltype(form)>(job, begin, end);
+                     });
+}
+
+uint32_t find_log_probs(const CountScore& job, double* log_prob) {
+  return share_items(job.rows, job.counts.count, 16 * job.rows.classes(),
+                     [&](auto form, int64_t begin, int64_t end) {
+                       return score_counts<decltype(form)>(job, log_prob, begin, end);
+                     });
+}
+
+uint32_t find_gradient(const CountScore& job, const double* upstream, void* gradient) {
+  return share_items(job.rows, job.rows.count, (job.draws() + 2) * job.rows.classes(),
+                     [&](auto form, int64_t begin, int64_t end) {
+                       return differentiate_counts<decltype(form)>(job, upstream, gradient, begin,
+                                                                   end);
+                     });
 }
 
 }  // namespace torchreparam::cpu

@@ -10,6 +10,11 @@ uint32_t run(const RowScan& scan);
 uint32_t run(const RowGradient& job);
 uint32_t run(const RowCounts& job);
 
+// `log_prob` and `upstream` have one element for each row of the counts, and `gradient` is dense
+// and in the dtype of the job's rows.
+uint32_t find_log_probs(const CountScore& job, double* log_prob);
+uint32_t find_gradient(const CountScore& job, const double* upstream, void* gradient);
+
 // Whether backward reads the masses that forward found, and does not find them again.
 bool keeps_masses(const Rows& rows, const Picks& picks);
 

@@ -72,4 +72,11 @@ struct RowCounts {
   double* counts;
 };
 
+// Rows, and counts of shape (draws, rows, classes) to score under them.
+struct CountScore {
+  Rows rows, counts;
+
+  int64_t draws() const { return counts.count / rows.count; }
+};
+
 }  // namespace torchreparam

@@ -4,6 +4,7 @@
 
 #include "ops/autograd.h"
 #include "ops/categorical.h"
+#include "ops/counts.h"
 #include "ops/validate.h"
 
 namespace torchreparam::ops {
@@ -47,6 +48,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind(module, "draw_classes", draw_classes);
   bind(module, "classes_at", classes_at);
   bind(module, "draw_counts", draw_counts);
+  bind(module, "counts_log_prob", counts_log_prob);
   bind(module, "philox_words", philox_words);
   bind(module, "noise", [](const Tensor& key, const std::vector<int64_t>& shape, bool in_double) {
     return make_noise(key, 0, shape, in_double);

@@ -83,23 +83,4 @@ inline bool rows_are_valid(const Tensor& parameter, bool is_logits) {
   return input.rows().count == 0 || cpu::run(RowScan{input.rows()}) == 0;
 }
 
-// Multinomial counts in float64. `totals` has shape (..., *batch).
-inline Tensor draw_counts(const Tensor& parameter, bool is_logits, const Tensor& totals,
-                          const std::optional<at::Generator>& generator) {
-  const RowTensor input(parameter, is_logits);
-  const int64_t draws = input.picks(totals.sizes(), false, false).draws;
-  Shape shape(totals.sizes());
-  shape.push_back(input.rows().classes());
-  const Tensor counts = Space(shape).empty(at::kDouble), trials = dense(totals, at::kLong);
-  const int64_t* first = data_or_null<int64_t>(trials);
-  const auto is_exact = [](int64_t total) { return total >= 0 && total <= int64_t{1} << 53; };
-  TORCH_CHECK_VALUE(std::all_of(first, first + trials.numel(), is_exact),
-                    "total_count must be from 0 to 2**53");
-  const Tensor key = draw_key(generator);
-  const RowCounts job{input.rows(), draws, first, data_or_null<int64_t>(key),
-                      data_or_null<double>(counts)};
-  if (draws > 0) input.raise(cpu::run(job), true);
-  return counts;
-}
-
 }  // namespace torchreparam::ops

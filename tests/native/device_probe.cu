@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "math/binomial.h"
+#include "math/counts.h"
 #include "math/formulas.h"
 #include "math/noise.h"
 
@@ -25,6 +26,7 @@ __global__ void row_kernel(Key key, RowTerms<T> terms, T* data) {
   data[0] = Form::log_prob(data[0], mass.reference, log_total(mass), entropy(mass, data[1]));
   data[1] = Form::gradient(data[1], data[2], data[3], terms);
   data[2] = binomial(data[0], threshold<double>(data[1], 1), gumbel<double>(data[2]), key, 0);
+  data[3] = stirling_rest(data[0]) + deviance(data[0], data[1], data[2], data[3], false);
 }
 
 template <class Pass, class T>

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.dispatch import kernels_for
+from torchreparam._ops.fallback import FORMULAS
 from torchreparam._ops.rows import Rows, check_generator, entropy_of, source
 
 MAX_TOTAL = 2**53  # up to here, float64 holds every count
@@ -40,16 +41,27 @@ def draw(rows: Rows, totals: Tensor, generator: torch.Generator | None) -> Tenso
 
 
 def log_prob(rows: Rows, value: Tensor) -> Tensor:
-    """In the widest dtype.
+    """In the widest dtype. The shape of `value` ends in that of the rows."""
+    kernels = None if value.requires_grad else kernels_for(rows.tensor, value)
+    if kernels is not None:
+        return kernels.counts_log_prob(
+            *rows, value if value.is_floating_point() else value.double()
+        )
+    rows.require_no_negative_weight()
+    return counts_log_prob(rows.is_logits, value, rows.tensor)[0]
+
+
+def counts_log_prob(is_logits: bool, value: Tensor, parameter: Tensor) -> tuple[Tensor]:
+    """The plain formula.
 
     The terms of the textbook formula are of size n log n, and cancel. So it gives only the
     derivatives, and the value comes from terms of the result's own size (Loader, "Fast and
     accurate computation of binomial probabilities", 2000).
     """
-    rows.require_no_negative_weight()
+    rows = Rows(parameter, is_logits)
     probs, logs = rows.normalize(rows.widest)
     logs = rows.floored(logs)
-    counts = value.to(rows.widest).expand(*value.shape[:-1], probs.shape[-1])
+    counts = value.to(rows.widest)
     total = counts.sum(-1, keepdim=True)
     log_factorials, log_factorial = (counts + 1).lgamma(), (total + 1).lgamma()
     powers = counts * torch.where(logs == -math.inf, 0.0, logs)
@@ -65,8 +77,10 @@ def log_prob(rows: Rows, value: Tensor) -> Tensor:
     exact = _stirling_rest(total, log_factorial.detach()).squeeze(-1) - (
         _stirling_rest(counts, log_factorials.detach()) + deviance
     ).sum(-1)
-    # A negative count is impossible, and makes the textbook's value infinite.
-    return torch.where(textbook.isinf(), textbook, exact + (textbook - textbook.detach()))
+    return (torch.where((counts < 0).any(-1), -math.inf, exact + (textbook - textbook.detach())),)
+
+
+FORMULAS["counts_log_prob"] = counts_log_prob
 
 
 def entropy(rows: Rows, totals: Tensor, most: int) -> Tensor:
