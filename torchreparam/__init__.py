@@ -2,6 +2,7 @@
 
 from torchreparam._backend import backend, use_backend
 from torchreparam._categorical import Categorical, multinomial
+from torchreparam._estimators import leave_one_out, reinforce
 from torchreparam._multinomial import Multinomial
 from torchreparam._normal import Normal, normal
 
@@ -10,8 +11,10 @@ __all__ = [
     "Multinomial",
     "Normal",
     "backend",
+    "leave_one_out",
     "multinomial",
     "normal",
+    "reinforce",
     "use_backend",
 ]
 
