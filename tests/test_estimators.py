@@ -144,3 +144,11 @@ LIVE = torch.ones(3, requires_grad=True)
 def test_bad_input_is_named(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_infinite_costs_keep_their_values_under_an_infinite_baseline():
+    cost = torch.tensor([torch.inf, torch.inf, 2.0])
+    log_prob = torch.zeros(3, requires_grad=True)
+    result = tr.reinforce(cost, log_prob, baseline=tr.leave_one_out)
+    assert result.tolist() == cost.tolist()
+    assert not torch.autograd.grad(result.sum(), log_prob)[0].isnan().any()

@@ -46,7 +46,9 @@ def reinforce(cost: Tensor, *log_probs: Tensor, baseline: Baseline | None = None
     excess = torch.expm1(sum(shifts[1:], shifts[0]))
     advantage = cost.to(working)
     if baseline is not None:
-        advantage = advantage - _baseline_for(cost, baseline, working)
+        level = _baseline_for(cost, baseline, working)
+        # Infinite costs make an infinite baseline for each other, and inf - inf is NaN.
+        advantage = torch.where(advantage.isinf() & (advantage == level), 0.0, advantage - level)
     # 0 * inf is NaN. An infinite cost keeps its value, and its gradient is as large as can be.
     return cost + (excess * torch.nan_to_num(advantage, nan=torch.nan)).to(cost.dtype)
 
