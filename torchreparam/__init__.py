@@ -1,5 +1,6 @@
 """Fast, differentiable random draws for PyTorch."""
 
+from torchreparam import _categorical_kl  # noqa: F401 (registers its rules)
 from torchreparam._backend import backend, use_backend
 from torchreparam._categorical import Categorical, multinomial
 from torchreparam._estimators import leave_one_out, reinforce

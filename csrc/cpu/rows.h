@@ -15,6 +15,12 @@ uint32_t run(const RowCounts& job);
 uint32_t find_log_probs(const CountScore& job, double* log_prob);
 uint32_t find_gradient(const CountScore& job, const double* upstream, void* gradient);
 
+uint32_t find_kl(const RowPairs& pairs, void* kl);
+void run(const PairGradient& job);
+
+// Whether backward reads `pairs.kept`.
+bool keeps_divergences(const RowPairs& pairs);
+
 // Whether backward reads the masses that forward found, and does not find them again.
 bool keeps_masses(const Rows& rows, const Picks& picks);
 

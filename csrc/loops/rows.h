@@ -5,7 +5,7 @@
 #pragma once
 
 #include "loops/map.h"
-#include "math/categorical.h"
+#include "math/categorical_kl.h"
 
 namespace torchreparam {
 
@@ -77,6 +77,28 @@ struct CountScore {
   Rows rows, counts;
 
   int64_t draws() const { return counts.count / rows.count; }
+};
+
+// The KL from each row of p to that of q. Both have the same sizes, with strides of 0 where they
+// are broadcast. The working dtype is double if either is float64.
+struct RowPairs {
+  Rows p, q;
+  math::Divergence<double>* kept;  // for backward, where the loops ask to keep them
+
+  bool in_double() const { return p.dtype == DType::kFloat64 || q.dtype == DType::kFloat64; }
+};
+
+// One side's gradient, laid over the pairs. It is dense and in that side's dtype, unless a row is
+// in several pairs: then it is `summed`, in float64, and starts at zero.
+struct SideGradient {
+  Rows rows;
+  bool summed;
+};
+
+struct PairGradient {
+  RowPairs pairs;
+  const void* upstream;
+  SideGradient of_p, of_q;
 };
 
 }  // namespace torchreparam

@@ -4,6 +4,7 @@
 
 #include "ops/autograd.h"
 #include "ops/categorical.h"
+#include "ops/categorical_kl.h"
 #include "ops/counts.h"
 #include "ops/validate.h"
 
@@ -47,6 +48,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind(module, "score_classes", score_classes);
   bind(module, "draw_classes", draw_classes);
   bind(module, "classes_at", classes_at);
+  bind(module, "categorical_kl", categorical_kl);
   bind(module, "draw_counts", draw_counts);
   bind(module, "counts_log_prob", counts_log_prob);
   bind(module, "philox_words", philox_words);

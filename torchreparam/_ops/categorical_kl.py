@@ -1,0 +1,38 @@
+"""The KL between rows of classes: the kernel, or the plain formula."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchreparam._ops.dispatch import kernels_for
+from torchreparam._ops.fallback import FORMULAS
+from torchreparam._ops.rows import Rows
+
+
+def kl(p: Rows, q: Rows) -> Tensor:
+    """Both have the same number of classes, and batch shapes that broadcast."""
+    kernels = kernels_for(p.tensor, q.tensor)
+    if kernels is not None:
+        return kernels.categorical_kl(*p, *q)
+    p.require_no_negative_weight()
+    q.require_no_negative_weight()
+    return categorical_kl(p.is_logits, q.is_logits, p.tensor, q.tensor)[0]
+
+
+def categorical_kl(p_is_logits: bool, q_is_logits: bool, p: Tensor, q: Tensor) -> tuple[Tensor]:
+    dtype = torch.promote_types(p.dtype, q.dtype)
+    working = torch.promote_types(dtype, torch.float32)
+    probs, p_logs = Rows(p.to(working), p_is_logits).normalize(working)
+    _, q_logs = Rows(q.to(working), q_is_logits).normalize(working)
+    is_missing = q_logs == -math.inf if q_is_logits else q == 0
+    has_mass = probs != 0
+    # Selecting before the product keeps 0 * inf out of every derivative.
+    total = (probs * torch.where(has_mass & ~is_missing, p_logs - q_logs, 0.0)).sum(-1)
+    is_infinite = (has_mass & is_missing).any(-1)
+    # A row with no mass makes the sum NaN, unless all its terms were left out above.
+    flaw = 0 * (total.detach() + q_logs.detach().amax(-1))
+    return (torch.where(is_infinite, math.inf + flaw, total).to(dtype),)
+
+
+FORMULAS["categorical_kl"] = categorical_kl
