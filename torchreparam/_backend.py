@@ -76,12 +76,10 @@ def _bad_mode(name: str, value: object) -> ValueError:
 def extension() -> ModuleType | None:
     """The native CPU module, built if need be, or None where plain torch is to be used."""
     global _warned
-    current = mode()
-    if current == "torch":
-        return None
-    if _module is not None:
+    if _module is not None and _mode in ("auto", "native"):
         return _module
-    if current == "auto" and _warned:
+    current = mode()
+    if current == "torch" or (current == "auto" and _warned):
         return None
 
     with _lock:

@@ -62,8 +62,13 @@ class Reader {
       }
     }
     const int64_t length = std::min(period + kTile, round_up(box.elements, kPad));
-    for (int64_t filled = period; filled < length; filled *= 2) {
-      std::copy_n(buffer_, std::min(filled, length - filled), buffer_ + filled);
+    if (period == 1) {
+      const auto same = math::splat<Vector<T>>(buffer_[0]);
+      for (int64_t i = 0; i < length; i += kLanes<Vector<T>>) store(buffer_ + i, same);
+    } else {
+      for (int64_t filled = period; filled < length; filled *= 2) {
+        std::copy_n(buffer_, std::min(filled, length - filled), buffer_ + filled);
+      }
     }
     period_ = period;
   }

@@ -4,31 +4,36 @@
 #include <utility>
 
 #include "math/formulas.h"
+#include "math/lanes/twin.h"
 
 namespace torchreparam::cpu {
 namespace {
 
-template <math::Source::Role kRole, class V>
-TR_INLINE V load_source(const void* from, bool underived) {
-  return underived ? derive(math::kDerivation<kRole>, load<V>(from)) : load<V>(from);
+template <math::Source::Role kRole, class T>
+TR_INLINE auto load_source(const T* first, const T* second, bool underived) {
+  const auto x = math::twin(load<Vector<T>>(first), load<Vector<T>>(second));
+  return underived ? derive(math::kDerivation<kRole>, x) : x;
 }
 
 template <class Pass, class T, size_t... kInput>
 TR_INLINE void run_pass(math::Options options, uint32_t underived, const T* const* inputs,
                         T* const* outputs, int count, std::index_sequence<kInput...>) {
   using V = Vector<T>;
-  using Results = decltype(Pass::apply(options, load<V>(inputs[kInput])...));
+  using Results = decltype(Pass::apply(options, ((void)kInput, math::Twin<V>{})...));
   static_assert(sizeof...(kInput) <= kMaxInputs && Results::kSize <= kMaxOutputs);
   // Local copies of the pointers stay in registers, for no store can change them.
   const T* from[] = {inputs[kInput]...};
   T* to[Results::kSize];
   std::copy_n(outputs, Results::kSize, to);
-  for (int64_t i = 0; i < count; i += kLanes<V>) {
-    const Results results = Pass::apply(options, load_source<Pass::kSources[kInput].role, V>(
-                                                     from[kInput] + i, underived >> kInput & 1)...);
+  for (int64_t i = 0; i < count; i += 2 * kLanes<V>) {
+    const int64_t j = i + kLanes<V> < count ? i + kLanes<V> : i;  // an odd one out is its own twin
+    const Results results =
+        Pass::apply(options, load_source<Pass::kSources[kInput].role>(
+                                 from[kInput] + i, from[kInput] + j, underived >> kInput & 1)...);
     TR_UNROLL
     for (int output = 0; output < Results::kSize; ++output) {
-      store(to[output] + i, results.value[output]);
+      store(to[output] + i, results.value[output].a);
+      store(to[output] + j, results.value[output].b);
     }
   }
 }

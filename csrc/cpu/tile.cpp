@@ -114,6 +114,28 @@ TR_INLINE void add_row(const T* row, double* sums, int64_t count) {
   for (; i < count; ++i) sums[i] += row[i];
 }
 
+// Rows that share their sums are added in registers, and the sums are touched once.
+template <class T>
+void add_rows(const T* from, double* sums, int64_t rows, int64_t columns) {
+  constexpr int kStep = kLanes<Doubles>, kChains = 4;
+  int64_t i = 0;
+  for (; i + kChains * kStep <= columns; i += kChains * kStep) {
+    Doubles chains[kChains];
+    TR_UNROLL
+    for (int j = 0; j < kChains; ++j) chains[j] = load_wide(sums + i + j * kStep);
+    for (int64_t row = 0; row < rows; ++row) {
+      TR_UNROLL
+      for (int j = 0; j < kChains; ++j)
+        chains[j] += load_wide(from + row * columns + i + j * kStep);
+    }
+    TR_UNROLL
+    for (int j = 0; j < kChains; ++j) store(sums + i + j * kStep, chains[j]);
+  }
+  for (int64_t row = 0; i < columns && row < rows; ++row) {
+    add_row(from + row * columns + i, sums + i, columns - i);
+  }
+}
+
 template <class T>
 void add_column(const T* column, int64_t step, double* sums, int64_t sum_step, int64_t count) {
   if (sum_step != 0) {
@@ -211,6 +233,8 @@ void add_tile(const T* tile, double* sums, const Layout& layout, int64_t positio
           for (int64_t i = 0; i < columns; ++i) {
             add_column(from + i, columns, to + i * steps.column, steps.row, rows);
           }
+        } else if (steps.row == 0 && steps.column == 1) {
+          add_rows(from, to, rows, columns);
         } else if (steps.column == 0) {
           for (int64_t i = 0; i < rows; ++i)
             to[i * steps.row] += sum_row(from + i * columns, columns);
