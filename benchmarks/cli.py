@@ -10,12 +10,13 @@ from pathlib import Path
 import torch
 
 import torchreparam as tr
-from benchmarks import THREADS, discrete, normal
+from benchmarks import THREADS, discrete, modules, normal, objectives
 from benchmarks.report import Result, as_json, describe_setup, format_results, format_setup
 from benchmarks.timing import median_seconds
 from benchmarks.workload import Workload, check_agreement
 
-WORKLOADS = {workload.name: workload for workload in (*normal.WORKLOADS, *discrete.WORKLOADS)}
+FAMILIES = (normal, discrete, modules, objectives)
+WORKLOADS = {workload.name: workload for family in FAMILIES for workload in family.WORKLOADS}
 PEERS = ("eager", "compile", "jax", "numpy")
 
 

@@ -15,7 +15,7 @@ LARGE = (1024, 1024)
 
 def rsample() -> Contest:
     """One draw from each of 1024 x 1024 Normals."""
-    inputs, upstream = _loc_and_scale(LARGE), [torch.randn(LARGE)]
+    inputs, upstream = loc_and_scale(LARGE), [torch.randn(LARGE)]
 
     def ours(loc: Tensor, scale: Tensor) -> tuple[Tensor]:
         return (tr.Normal(loc, scale, validate_args=False).rsample(),)
@@ -35,7 +35,7 @@ def rsample() -> Contest:
 
 def log_prob() -> Contest:
     """The log-density of 1024 x 1024 Normals, at a value that needs a gradient too."""
-    inputs = [*_loc_and_scale(LARGE), torch.randn(LARGE, requires_grad=True)]
+    inputs = [*loc_and_scale(LARGE), torch.randn(LARGE, requires_grad=True)]
     upstream = [torch.randn(LARGE)]
 
     def ours(loc: Tensor, scale: Tensor, value: Tensor) -> tuple[Tensor]:
@@ -66,11 +66,15 @@ def broadcast() -> Contest:
 
 def small_step() -> Contest:
     """The reverse KL to Normal(5, 5) on 1,000 draws, as people write it: with validation."""
-    draws = 1000
     inputs = [torch.zeros((), requires_grad=True), torch.zeros((), requires_grad=True)]
+    return reverse_kl_contest(tr.Normal(inputs[0], log_scale=inputs[1], validate_args=True), inputs)
+
+
+def reverse_kl_contest(our_fit: Any, inputs: list[Tensor]) -> Contest:
+    """`inputs` are the loc and the log_scale that `our_fit` holds."""
+    draws = 1000
     upstream = [torch.randn(())]
     # Validation is torch's default, but the first torch.compile turns that default off.
-    our_fit = tr.Normal(inputs[0], log_scale=inputs[1], validate_args=True)
     our_target = tr.Normal(5.0, 5.0, validate_args=True)
     torch_target = TorchNormal(5.0, 5.0, validate_args=True)
 
@@ -90,7 +94,7 @@ def small_step() -> Contest:
 
 def _rsample_and_log_prob(sample_shape: tuple[int, ...], batch_shape: tuple[int, ...]) -> Contest:
     shape = sample_shape + batch_shape
-    inputs, upstream = _loc_and_scale(batch_shape), [torch.randn(shape), torch.randn(shape)]
+    inputs, upstream = loc_and_scale(batch_shape), [torch.randn(shape), torch.randn(shape)]
 
     def ours(loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         return tr.Normal(loc, scale, validate_args=False).rsample_and_log_prob(sample_shape)
@@ -113,7 +117,7 @@ def _rsample_and_log_prob(sample_shape: tuple[int, ...], batch_shape: tuple[int,
     return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
 
 
-def _loc_and_scale(shape: tuple[int, ...]) -> list[Tensor]:
+def loc_and_scale(shape: tuple[int, ...]) -> list[Tensor]:
     return [torch.randn(shape, requires_grad=True), (torch.rand(shape) + 0.5).requires_grad_()]
 
 

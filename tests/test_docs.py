@@ -15,6 +15,7 @@ PAGES = [
     page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if BLOCK.search(page.read_text())
 ]
 PUBLIC = {name: getattr(tr, name) for name in tr.__all__}
+PUBLIC |= {f"nn.{name}": getattr(tr.nn, name) for name in tr.nn.__all__}
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)

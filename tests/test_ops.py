@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from op_table import ROWS, make_argument
+from op_table import ROWS, is_log, make_argument
 
 import torchreparam as tr
 
@@ -31,7 +31,7 @@ LAYOUTS = {
     "misaligned": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
     "negated": lazily_negated,
     "expanded": lambda x: x[:1].expand(x.shape),
-    "channels_last": lambda x: x.contiguous(memory_format=torch.channels_last),
+    "channels_last": lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1),
 }
 
 # A sample shape, then the arguments' shapes, which an op with more arguments goes round again.
@@ -83,12 +83,13 @@ def noise_of(row, sample_shape, arguments):
     return tr.Normal(zero, 1.0).rsample().view(shape).double()
 
 
-def reference(row, form, noise, arguments):
+def reference(row, form, noise, arguments, has_event=True):
     scales = [
-        each.exp() if kind == "s" and form == "log_scale" else each
+        each.exp() if is_log(kind, form) else each
         for kind, each in zip(row.kinds, arguments, strict=True)
     ]
-    return row.reference(noise, *scales)
+    *others, last = row.reference(noise, *scales)
+    return (*others, last.sum(-1) if row.sums and has_event else last)
 
 
 def assert_within_rounding(ours, exact, size, working):
@@ -97,7 +98,8 @@ def assert_within_rounding(ours, exact, size, working):
     allowed = torch.finfo(ours.dtype).eps / 2 * exact.abs() + 16 * torch.finfo(working).eps * size
     allowed = allowed + torch.finfo(ours.dtype).smallest_normal * torch.finfo(ours.dtype).eps
     overflowed = ours.isinf() & (ours == exact.to(ours.dtype))
-    assert (((ours.double() - exact).abs() <= allowed) | overflowed).all()
+    excess = ((ours.double() - exact).abs() / allowed).masked_fill(overflowed, 0)
+    assert (excess <= 1).all(), f"{excess.max():.3g} times the allowed error in {ours.dtype}"
 
 
 def check(row, form, sample_shape, arguments, upstream=None):
@@ -107,7 +109,7 @@ def check(row, form, sample_shape, arguments, upstream=None):
     shape = sample_shape + shape if row.draws else shape
     # Expanded, so that the terms of each gradient's sum can be seen.
     wide = [each.detach().double().expand(shape).clone().requires_grad_() for each in arguments]
-    exact = reference(row, form, noise, wide)
+    exact = reference(row, form, noise, wide, any(each.dim() for each in arguments))
     working = torch.float64 if outputs[0].dtype == torch.float64 else torch.float32
     for ours, right in zip(outputs, exact, strict=True):
         assert ours.requires_grad == right.requires_grad
@@ -134,6 +136,8 @@ def make_arguments(row, form, shapes, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_any_broadcast_matches_torch(backend, row, form, dtype):
     for sample_shape, shapes in BROADCASTS:
+        if row.draws and sample_shape:
+            shapes = shapes[:2]  # the third is the shape of a draw
         outputs = check(row, form, sample_shape, make_arguments(row, form, shapes, dtype))
         assert all(each.dtype == dtype for each in outputs)
 
@@ -149,6 +153,8 @@ def test_any_layout_gives_what_a_clean_copy_gives(backend, row, form, dtype):
         check(row, form, (), arguments, upstream)
         if backend == "native":
             clean = [each.clone(memory_format=torch.contiguous_format) for each in arguments]
+            # A float64 sum runs in memory order, so its last bit may differ.
+            outputs = outputs[:-1] if row.sums and dtype == torch.float64 else outputs
             assert all(map(torch.equal, outputs, run(row, form, (), clean)[0]))
 
 
@@ -224,10 +230,13 @@ def test_gradcheck_and_gradgradcheck(backend, row, form):
 def test_three_orders_of_derivative_where_arguments_depend_on_each_other(backend, row, form):
     root = torch.rand(3, dtype=torch.float64).add(0.5).requires_grad_()
 
+    bases = make_arguments(row, form, [(3,)], torch.float64)
+
     def chain():
-        made = [root * 0.7]
-        for _ in row.kinds[1:]:
-            made.append(made[-1].square() + 0.4)
+        made, link = [], root
+        for base in bases:
+            link = link.sin() + 0.3
+            made.append(base + 0.2 * link * base.abs())
         return made
 
     def derivatives(outputs):

@@ -42,6 +42,14 @@ FITS = (
         7,
     ),
     Fit(
+        "kl_quotient",
+        "(x + x^2 / 2 - log(1 + x)) / x^2",
+        lambda x: (1 + mpmath.hyp2f1(1, 2, 3, -x)) / 2,
+        (-0.125, 0.125),
+        6,
+        13,
+    ),
+    Fit(
         "sine_quotient",
         "sin(t pi/2) / t with x = t^2",
         lambda x: mpmath.sinc(mpmath.sqrt(x) * mpmath.pi / 2) * mpmath.pi / 2,

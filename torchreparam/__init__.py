@@ -1,19 +1,29 @@
 """Fast, differentiable random draws for PyTorch."""
 
-from torchreparam import _categorical_kl  # noqa: F401 (registers its rules)
+from torchreparam import (
+    _categorical_kl,  # noqa: F401 (registers its rules)
+    nn,
+)
 from torchreparam._backend import backend, use_backend
 from torchreparam._categorical import Categorical, multinomial
 from torchreparam._estimators import leave_one_out, reinforce
+from torchreparam._independent import Independent
 from torchreparam._multinomial import Multinomial
 from torchreparam._normal import Normal, normal
+from torchreparam._tanh_normal import TanhNormal
+from torchreparam.nn._kl import kl_divergence
 
 __all__ = [
     "Categorical",
+    "Independent",
     "Multinomial",
     "Normal",
+    "TanhNormal",
     "backend",
+    "kl_divergence",
     "leave_one_out",
     "multinomial",
+    "nn",
     "normal",
     "reinforce",
     "use_backend",
@@ -21,4 +31,5 @@ __all__ = [
 
 # Pickles name a class by its module, and only this one is public.
 for _name in __all__:
-    globals()[_name].__module__ = __name__
+    if _name != "nn":
+        globals()[_name].__module__ = __name__

@@ -9,7 +9,14 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.overrides import is_tensor_like
 
-from torchreparam._arguments import FLOATS, as_shape, check_same_device, common_shape, floating
+from torchreparam._arguments import (
+    FLOATS,
+    as_shape,
+    check_format,
+    check_same_device,
+    common_shape,
+    floating,
+)
 from torchreparam._ops import categorical as ops
 from torchreparam._ops.rows import Rows, source
 
@@ -341,14 +348,6 @@ def rows_for(rows: Rows, shape: torch.Size) -> Rows:
     batch = rows.tensor.shape[:-1]
     tail = shape[len(shape) - len(batch) :]
     return rows if tail == batch else Rows(rows.tensor.expand(*tail, -1), rows.is_logits)
-
-
-def check_format(name: str, state: dict[str, Any], readable: int) -> None:
-    if state.get("format") != readable:
-        raise ValueError(
-            f"this {name} was saved in format {state.get('format')!r}, and this version of "
-            f"torchreparam reads format {readable}: upgrade torchreparam"
-        )
 
 
 def _as_seen(tensor: Tensor) -> Tensor:

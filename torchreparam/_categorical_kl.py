@@ -5,19 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import register_kl
 
 from torchreparam._arguments import check_same_device, common_shape
 from torchreparam._categorical import Categorical
+from torchreparam._kl import register
 from torchreparam._ops import categorical_kl as ops
 from torchreparam._ops.rows import Rows
 
 _TorchCategorical = torch.distributions.Categorical
 
 
-@register_kl(Categorical, Categorical)
-@register_kl(Categorical, _TorchCategorical)
-@register_kl(_TorchCategorical, Categorical)
 def _kl_categorical(p: _TorchCategorical, q: _TorchCategorical) -> Tensor:
     """Σ p(k) (log p(k) - log q(k)), over the classes that are not masked in p."""
     p_rows, q_rows = _rows_of(p), _rows_of(q)
@@ -43,3 +40,6 @@ def _rows_of(distribution: _TorchCategorical) -> Rows:
         # torch's `expand` forgets which one was given, and logits made from probs hide the zeros.
         logits = logits.masked_fill(made["probs"] == 0, -math.inf)
     return Rows(logits, True)
+
+
+register(Categorical, _TorchCategorical, _kl_categorical)

@@ -9,8 +9,15 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.overrides import is_tensor_like
 
-from torchreparam._arguments import FLOATS, as_shape, check_same_device, common_shape, result_dtype
-from torchreparam._categorical import Categorical, check_format, rows_for
+from torchreparam._arguments import (
+    FLOATS,
+    as_shape,
+    check_format,
+    check_same_device,
+    common_shape,
+    result_dtype,
+)
+from torchreparam._categorical import Categorical, rows_for
 from torchreparam._ops import counts as ops
 from torchreparam._ops.rows import Rows, source
 from torchreparam._ops.validate import holds, require

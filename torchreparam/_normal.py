@@ -12,21 +12,22 @@ from torchreparam._arguments import (
     as_shape,
     as_tensors,
     broadcastable,
+    check_format,
     check_same_device,
     common_shape,
     floating,
     result_dtype,
 )
+from torchreparam._fused import EMPTY, Fused
 from torchreparam._ops import normal as ops
 from torchreparam._ops import normal_tails, validate
 from torchreparam._ops.elementwise import Op, Spread, working_dtype
 
 _TorchNormal = torch.distributions.Normal
-_EMPTY = torch.Size()
 _PICKLE_FORMAT = 1
 
 
-class Normal(_TorchNormal):
+class Normal(Fused, _TorchNormal):
     """A drop-in for `torch.distributions.Normal`, on fused kernels.
 
     log p(value) = -((value - loc) / scale)² / 2 - log(scale) - log(2π) / 2
@@ -43,6 +44,7 @@ class Normal(_TorchNormal):
     tensor([-5., -5., -5.])
     """
 
+    _ops = ops
     # As they were given: not broadcast.
     _loc: Tensor
     _spread: Tensor
@@ -71,7 +73,7 @@ class Normal(_TorchNormal):
         if shape != spread.shape:
             shape = common_shape(**{"loc": shape, name: spread.shape})
         self._hold(loc, spread, log_scale is not None, shape)
-        self._batch_shape, self._event_shape = shape, _EMPTY
+        self._batch_shape, self._event_shape = shape, EMPTY
         if validate_args is not None:
             self._validate_args = validate_args
         if self._own_constraints:
@@ -117,53 +119,8 @@ class Normal(_TorchNormal):
         new._validate_args = self._validate_args
         return new
 
-    def sample(
-        self, sample_shape: Sequence[int] = _EMPTY, *, generator: torch.Generator | None = None
-    ) -> Tensor:
-        """A draw that carries no gradient."""
-        self._check_scale_for_sample()
-        with torch.no_grad():
-            return self._draw(ops.rsample, sample_shape, generator, as_loc=True)[0].detach()
-
-    def rsample(
-        self, sample_shape: Sequence[int] = _EMPTY, *, generator: torch.Generator | None = None
-    ) -> Tensor:
-        """`loc + scale * noise`, through which the gradient reaches the parameters."""
-        return self._draw(ops.rsample, sample_shape, generator)[0]
-
-    def sample_and_log_prob(
-        self, sample_shape: Sequence[int] = _EMPTY, *, generator: torch.Generator | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """A constant draw, and its log-prob, which carries the score-function gradient."""
-        if self._overrides("sample", "log_prob"):
-            value = self.sample(sample_shape, **_only_if_given(generator))
-            return value, self.log_prob(value)
-        self._check_scale_for_sample()
-        value, log_prob = self._draw(ops.sample_and_log_prob, sample_shape, generator, as_loc=True)
-        return value, log_prob
-
-    def rsample_and_log_prob(
-        self, sample_shape: Sequence[int] = _EMPTY, *, generator: torch.Generator | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """`rsample` and its log-prob in one pass. The log-prob comes from the noise, so it is right
-        even where the sample rounds to `loc`."""
-        if self._overrides("rsample", "log_prob"):
-            value = self.rsample(sample_shape, **_only_if_given(generator))
-            return value, self.log_prob(value)
-        value, log_prob = self._draw(ops.rsample_and_log_prob, sample_shape, generator)
-        return value, log_prob
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        if self._validate_args:
-            self._validate_sample(value)
-        arguments, is_log, dtype = self._with_value(value)
-        return ops.log_prob(arguments, is_log << 2, self._shape(), dtype)[0]
-
     def entropy(self) -> Tensor:
-        _, spread, is_log = self._held()
-        dtype = result_dtype((spread.dtype, True))
-        spread = floating("scale", spread, dtype)
-        return ops.entropy((spread,), int(is_log), self._shape(), dtype)[0]
+        return self._entropy(0)
 
     def cdf(self, value: Tensor) -> Tensor:
         """P(X ≤ value), with all its digits far into the lower tail."""
@@ -206,16 +163,10 @@ class Normal(_TorchNormal):
         if "attributes" not in state and "format" not in state:  # a subclass's `__getstate__`
             self.__dict__.update(state)
             return
-        if state.get("format") != _PICKLE_FORMAT:
-            raise ValueError(
-                f"this Normal was saved in format {state.get('format')!r}, and this version of "
-                f"torchreparam reads format {_PICKLE_FORMAT}: upgrade torchreparam"
-            )
+        check_format("Normal", state, _PICKLE_FORMAT)
         is_log = "log_scale" in state
         held = {kept: state[name] for name, kept in _state_names(is_log).items() if name in state}
-        self.__dict__.update(
-            {"_event_shape": _EMPTY, **state["attributes"], **held}, _is_log=is_log
-        )
+        self.__dict__.update({"_event_shape": EMPTY, **state["attributes"], **held}, _is_log=is_log)
 
     def _held(self) -> tuple[Tensor, Tensor, bool]:
         """`loc`, then `scale` or `log_scale`, then whether it is the latter."""
@@ -248,15 +199,6 @@ class Normal(_TorchNormal):
             self._batch_shape = common_shape(assigned=assigned.shape, batch=self._batch_shape)
         except RuntimeError:
             self._batch_shape = assigned.shape
-
-    def _overrides(self, *methods: str) -> bool:
-        cls, own = type(self), self.__dict__
-        for name in methods:
-            if name in own or (
-                cls is not Normal and getattr(cls, name) is not getattr(Normal, name)
-            ):
-                return True
-        return False
 
     def _validate_parameters(self) -> None:
         loc, spread, is_log = self._held()
@@ -299,17 +241,32 @@ class Normal(_TorchNormal):
         op: Op,
         sample_shape: Sequence[int],
         generator: torch.Generator | None,
-        as_loc: bool = False,
+        event_dims: int,
+        is_constant: bool,
     ) -> Sequence[Tensor]:
-        """With `as_loc`, the result has the dtype of `loc`, as `torch.normal` gives it."""
+        if is_constant:
+            self._check_scale_for_sample()
         loc, spread, is_log = self._held()
         shape = as_shape("sample_shape", sample_shape) + self._shape()
         dtype = loc.dtype
         if dtype != spread.dtype or dtype not in FLOATS:
-            counts = bool(self._batch_shape or not shape) and not as_loc
+            # torch's `sample` has the dtype of `loc`.
+            counts = bool(self._batch_shape or not shape) and not is_constant
             dtype = result_dtype((dtype, True), (spread.dtype, counts))
             loc, spread = floating("loc", loc, dtype), floating("scale", spread, dtype)
-        return op((loc, spread), is_log << 1, shape, dtype, 0, generator)
+        return op((loc, spread), is_log << 1, shape, dtype, event_dims, generator)
+
+    def _log_prob(self, value: Tensor, event_dims: int) -> Tensor:
+        if self._validate_args:
+            self._validate_sample(value)
+        arguments, is_log, dtype = self._with_value(value)
+        return ops.log_prob(arguments, is_log << 2, self._shape(), dtype, event_dims)[0]
+
+    def _entropy(self, event_dims: int) -> Tensor:
+        _, spread, is_log = self._held()
+        dtype = result_dtype((spread.dtype, True))
+        spread = floating("scale", spread, dtype)
+        return ops.entropy((spread,), int(is_log), self._shape(), dtype, event_dims)[0]
 
     def _with_value(self, value: Tensor | float) -> tuple[tuple[Tensor, ...], bool, torch.dtype]:
         """The arguments of an op on `value`, whether the last is a log, and the result's dtype."""
@@ -337,6 +294,9 @@ class Normal(_TorchNormal):
         return formula(value, self._broadcast(loc), Spread(spread, is_log)).to(dtype)
 
 
+Normal._family = Normal
+
+
 def _state_names(is_log: bool) -> dict[str, str]:
     return {
         "loc": "_loc",
@@ -344,11 +304,6 @@ def _state_names(is_log: bool) -> dict[str, str]:
         "batch_shape": "_batch_shape",
         "validate_args": "_validate_args",
     }
-
-
-def _only_if_given(generator: torch.Generator | None) -> dict[str, torch.Generator]:
-    """An override that was written for torch's class takes no `generator`."""
-    return {} if generator is None else {"generator": generator}
 
 
 def normal(

@@ -8,7 +8,7 @@ namespace torchreparam {
 
 inline constexpr int kMaxDims = 16;
 inline constexpr int kMaxInputs = 8;
-inline constexpr int kMaxOutputs = 4;
+inline constexpr int kMaxOutputs = 5;
 
 enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64 };
 

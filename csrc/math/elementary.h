@@ -80,6 +80,22 @@ TR_INLINE V log(V x) {
   return select(x >= 0, result, kNaN<V>);
 }
 
+// log(a / b), also where the ratio is out of range. NaN if either is negative.
+template <class V>
+TR_INLINE V log_of_ratio(V a, V b) {
+  const V ratio = a / b;
+  const auto small_or_nan = !(ratio >= kSmallestNormal<V>);
+  const auto unusual = small_or_nan | (ratio == kInfinity<V>) | (b < 0);
+  if (!TR_RARELY(unusual)) return log_of_normal(ratio);
+  return select(unusual, log(a) - log(b), log_of_normal(ratio));
+}
+
+// exp(x) - 1 with all its digits, given exp(x).
+template <class V>
+TR_INLINE V less_one(V x, V exp_of_x) {
+  return select(abs(x) < 0.34f, fma(x * x, exp_remainder(x), x), exp_of_x - 1);
+}
+
 template <class V>
 struct Direction {
   V cosine, sine;

@@ -25,7 +25,7 @@ struct Signature {
     return changed;
   }
 
-  // This output is summed over the event dimensions.
+  // This output, which is the last, is summed over the event dimensions.
   constexpr Signature summing(int output) const { return with(&Signature::summed, output); }
   // This output carries no gradient.
   constexpr Signature with_constant(int output) const { return with(&Signature::constant, output); }

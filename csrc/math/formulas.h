@@ -1,7 +1,9 @@
 // The list of elementwise ops. Every loop and every binding is generated from it.
 #pragma once
 
+#include "math/kl.h"
 #include "math/normal.h"
+#include "math/tanh_normal.h"
 
 namespace torchreparam::math {
 
@@ -9,7 +11,9 @@ template <class... Types>
 struct List {};
 
 using Ops = List<NormalRsample, NormalLogProb, NormalRsampleAndLogProb, NormalSampleAndLogProb,
-                 NormalEntropy>;
+                 NormalPathOnly, NormalEntropy, NormalKlOfScales, NormalKlOfLogs, TanhNormalRsample,
+                 TanhNormalRsampleAndLogProb, TanhNormalSampleAndLogProb, TanhNormalPathOnly,
+                 TanhNormalLogProb>;
 
 // With noise as its input this pass draws, and with a smaller output it sums.
 struct Copy {

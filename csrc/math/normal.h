@@ -108,6 +108,28 @@ struct NormalSampleAndLogProb {
   };
 };
 
+// (loc, scale) -> (sample, log_prob), with the parameters inside the log-prob held still.
+struct NormalPathOnly {
+  static constexpr Signature kSignature = Signature{"normal_path_only", 2, 2}.summing(1);
+
+  using Forward = NormalRsampleAndLogProb::Forward;
+
+  struct Backward {
+    static constexpr Source kSources[] = {gradient(0), gradient(1), slope_of(1), divisor_of(1),
+                                          noise()};
+    template <class V>
+    static TR_INLINE auto apply(Options options, V grad_sample, V grad_log_prob, V slope, V divisor,
+                                V noise) {
+      const Divisor<V> scale{divisor, options.is_log(1)};
+      V grad_scale = grad_sample * noise;
+      if (options.is_log(1) && options.is_used(0)) grad_scale *= slope;
+      if (!options.is_used(1)) return results(grad_sample, grad_scale);
+      const V pull = grad_log_prob * noise;
+      return results(grad_sample - scale.divide(pull), grad_scale - scale.chain(pull * noise));
+    }
+  };
+};
+
 // (scale) -> entropy
 struct NormalEntropy {
   static constexpr Signature kSignature = Signature{"normal_entropy", 1, 1}.summing(0);

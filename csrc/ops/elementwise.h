@@ -92,13 +92,15 @@ class Call {
     }
   }
 
+  at::ScalarType dtype() const { return dtype_; }
   const Op& op() const { return kOps[op_]; }
   const math::Signature& signature() const { return op().signature; }
 
   // Adds the forward map, and returns the outputs that it will fill. `randomness` comes as the key,
   // if the op draws, and is left as what backward is to get its noise from: the key, or the noise.
+  // For a total, the summed output is left in double, so that it is rounded only once.
   variable_list add_forward(Launch& launch, at::TensorList arguments, Tensor& randomness,
-                            uint32_t stream, bool for_backward) const {
+                            uint32_t stream, bool for_backward, bool for_total) const {
     Space space(shape_);
     space.follow(arguments);
     Tensor kept;
@@ -113,7 +115,8 @@ class Call {
     variable_list outputs;
     for (int i = 0; i < signature().outputs; ++i) {
       const int64_t summed = summed_dims(i);
-      outputs.push_back(space.empty(space.shape().slice(0, shape_.size() - summed), dtype_, 0));
+      const at::ScalarType dtype = for_total && i == signature().summed ? at::kDouble : dtype_;
+      outputs.push_back(space.empty(space.shape().slice(0, shape_.size() - summed), dtype, 0));
       launch.add_output(outputs.back(), summed);
     }
     if (kept.defined()) randomness = kept;
@@ -222,7 +225,7 @@ class Call {
   bool in_double_;
   int64_t event_dims_;
   Shape shape_;
-  c10::SmallVector<Argument, 4> arguments_;
+  c10::SmallVector<Argument, kMaxOutputs> arguments_;
 };
 
 }  // namespace torchreparam::ops

@@ -30,7 +30,7 @@ void bind_elementwise(py::module_& module, int op) {
        [op](const variable_list& arguments, uint32_t logs, const std::vector<int64_t>& shape,
             at::ScalarType dtype, int64_t event_dims,
             const std::optional<at::Generator>& generator) {
-         return run_calls(arguments, Call(op, arguments, logs, shape, dtype, event_dims),
+         return run_calls(arguments, Call(op, arguments, logs, shape, dtype, event_dims), false,
                           generator);
        });
 }
@@ -43,6 +43,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("serves", serves);
   module.def("set_fallback",
              [](py::function function) { differentiate_in_python = function.release().ptr(); });
+  bind(module, "run_members", run_members);
   bind(module, "all_inside", all_inside);
   bind(module, "rows_are_valid", rows_are_valid);
   bind(module, "score_classes", score_classes);

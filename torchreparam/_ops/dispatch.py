@@ -2,8 +2,8 @@
 
 from types import ModuleType
 
-import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from torchreparam import _backend
 from torchreparam._ops.fallback import differentiate
@@ -18,7 +18,7 @@ def kernels_for(*tensors: Tensor, dims: int = 0) -> ModuleType | None:
     another device.
     """
     global _connected
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return None
     if _connected is None and not all(isinstance(t, Tensor) and t.is_cpu for t in tensors):
         return None  # nothing is built for a program that has no use for it

@@ -17,6 +17,9 @@ class Spread(NamedTuple):
     tensor: Tensor
     is_log: bool
 
+    def detach(self) -> "Spread":
+        return Spread(self.tensor.detach(), self.is_log)
+
     def scale(self) -> Tensor:
         return self.tensor.exp() if self.is_log else self.tensor
 
@@ -38,6 +41,15 @@ class Spread(NamedTuple):
         large = self.tensor.detach() > (0 if self.is_log else 1)
         half = torch.add(self.tensor.new_ones(()), large, alpha=-0.5)
         return self.divide(torch.addcmul(value * half, loc, half, value=-1)) / half
+
+
+class Member(NamedTuple):
+    """One call among many of an op, with the fields that `Op.__call__` takes."""
+
+    arguments: Sequence[Tensor]
+    logs: int
+    shape: Sequence[int]
+    event_dims: int
 
 
 def working_dtype(dtype: torch.dtype, tensors: Sequence[Tensor]) -> torch.dtype:
@@ -89,16 +101,50 @@ class Op:
 
         The arguments are floating-point, and `logs` has a bit for each that is a `log_scale`.
         """
-        if generator is not None and not isinstance(generator, torch.Generator):
-            raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}")
+        if generator is not None:
+            _check_generator(generator)
         kernels = kernels_for(*arguments, dims=len(shape))
         if kernels is not None:
             return getattr(kernels, self.name)(arguments, logs, shape, dtype, event_dims, generator)
-        noise = None
-        if self.draws:
-            like = next((each for each in arguments if not each.is_cpu), arguments[0])
-            noise = standard_normal(shape, working_dtype(dtype, arguments), like, generator)
+        noise = self._noise(arguments, shape, dtype, generator)
         return self.plain(logs, shape, dtype, event_dims, noise, *arguments)
+
+    def over(
+        self, members: Sequence[Member], dtype: torch.dtype, generator: torch.Generator | None
+    ) -> Sequence[Tensor]:
+        """Each member's unsummed output, if the op has one, then the total of the summed ones.
+
+        On the kernels that is one call and one autograd node.
+        """
+        _check_generator(generator)
+        tensors = [tensor for member in members for tensor in member.arguments]
+        kernels = kernels_for(*tensors, dims=max([len(member.shape) for member in members]))
+        if kernels is not None:
+            rest = [member[1:] for member in members]
+            return kernels.run_members(self.name, tensors, rest, dtype, generator)
+        values, terms = [], []
+        for arguments, logs, shape, event_dims in members:
+            noise = self._noise(arguments, shape, dtype, generator)
+            working = working_dtype(dtype, arguments)
+            outputs = self.plain(logs, shape, working, event_dims, noise, *arguments)
+            if self.summed is not None:
+                terms.append(outputs.pop())
+            values += outputs
+        if terms:
+            values.append(torch.stack(terms).sum(0))
+        return [each.to(dtype) for each in values]
+
+    def _noise(
+        self,
+        arguments: Sequence[Tensor],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        generator: torch.Generator | None,
+    ) -> Tensor | None:
+        if not self.draws:
+            return None
+        like = next((each for each in arguments if not each.is_cpu), arguments[0])
+        return standard_normal(shape, working_dtype(dtype, arguments), like, generator)
 
     def plain(
         self,
@@ -125,3 +171,8 @@ class Op:
                 output = output.sum(tuple(range(-event_dims, 0)))
             outputs.append(output if dtype == working else output.to(dtype))
         return outputs
+
+
+def _check_generator(generator: object) -> None:
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}")

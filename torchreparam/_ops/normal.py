@@ -32,15 +32,27 @@ def normal_rsample_and_log_prob(
 
 
 def normal_sample_and_log_prob(noise: Tensor, loc: Tensor, spread: Spread) -> tuple[Tensor, Tensor]:
-    (sample,) = normal_rsample(noise, loc.detach(), Spread(spread.tensor.detach(), spread.is_log))
-    # (sample - loc) / scale, with the noise for its value and the sample held still.
-    shrinkage = torch.exp(-displacement(spread.log_scale()))
-    z = noise * shrinkage - spread.divide(displacement(loc))
-    return sample, log_density(z, spread.log_scale())
+    (sample,) = normal_rsample(noise, loc.detach(), spread.detach())
+    return sample, log_density(restandardize(noise, -displacement(loc), spread), spread.log_scale())
+
+
+def normal_path_only(noise: Tensor, loc: Tensor, spread: Spread) -> tuple[Tensor, Tensor]:
+    (sample,) = normal_rsample(noise, loc, spread)
+    log_scale = spread.log_scale()
+    z = noise * displacement(log_scale).exp() + spread.detach().divide(displacement(loc))
+    return sample, log_density(z, log_scale.detach())
 
 
 def normal_entropy(spread: Spread) -> tuple[Tensor]:
     return (spread.log_scale() + (0.5 + LOG_ROOT_TWO_PI),)
+
+
+def restandardize(noise: Tensor, shift: Tensor, spread: Spread) -> Tensor:
+    """`(sample - loc) / scale` of a sample that is held still, with the noise for its value.
+
+    `shift` is the displacement of `sample - loc`.
+    """
+    return noise * torch.exp(-displacement(spread.log_scale())) + spread.divide(shift)
 
 
 def displacement(x: Tensor) -> Tensor:
@@ -52,4 +64,5 @@ rsample = Op(normal_rsample, spreads=(1,), draws=True)
 log_prob = Op(normal_log_prob, spreads=(2,), summed=0)
 rsample_and_log_prob = Op(normal_rsample_and_log_prob, spreads=(1,), draws=True, summed=1)
 sample_and_log_prob = Op(normal_sample_and_log_prob, spreads=(1,), draws=True, summed=1)
+path_only = Op(normal_path_only, spreads=(1,), draws=True, summed=1)
 entropy = Op(normal_entropy, spreads=(0,), summed=0)

@@ -1,0 +1,68 @@
+"""The workloads of whole objectives. Only the functions that JAX runs import it."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributions as td
+
+import torchreparam as tr
+from benchmarks.normal import LARGE, loc_and_scale
+from benchmarks.steps import eager_step, philox_bits, plain_add, standard_peers
+from benchmarks.workload import Contest, Workload
+
+
+def kl() -> Contest:
+    """The KL of 1024 x 1024 pairs of Normals."""
+    inputs, upstream = [*loc_and_scale(LARGE), *loc_and_scale(LARGE)], [torch.randn(LARGE)]
+
+    def ours(*held: Tensor) -> tuple[Tensor]:
+        p, q = tr.Normal(held[0], held[1], False), tr.Normal(held[2], held[3], False)
+        return (tr.kl_divergence(p, q),)
+
+    def in_torch(*held: Tensor) -> tuple[Tensor]:
+        p, q = td.Normal(held[0], held[1], False), td.Normal(held[2], held[3], False)
+        return (td.kl_divergence(p, q),)
+
+    def in_jax(p_loc: Any, p_scale: Any, q_loc: Any, q_scale: Any) -> tuple[Any]:
+        from jax import numpy
+
+        ratio, z = p_scale / q_scale, (p_loc - q_loc) / q_scale
+        return (0.5 * (ratio * ratio + z * z - 1) - numpy.log(ratio),)
+
+    peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=False)
+    limit = plain_add(inputs, upstream)
+    return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=False)
+
+
+def squashed() -> Contest:
+    """4096 actions of 17 dimensions from a SAC policy, with their summed log-probs."""
+    shape = (4096, 17)
+    inputs, upstream = loc_and_scale(shape), [torch.randn(shape), torch.randn(shape[:1])]
+
+    def ours(loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        return tr.Independent(tr.TanhNormal(loc, scale, False), 1, False).rsample_and_log_prob()
+
+    # The peers take the log-prob from the value before the tanh, as SAC implementations do.
+    def in_torch(loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        normal = td.Normal(loc, scale, validate_args=False)
+        u = normal.rsample()
+        log_slope = 2 * (math.log(2) - u - torch.nn.functional.softplus(-2 * u))
+        return u.tanh(), (normal.log_prob(u) - log_slope).sum(-1)
+
+    def in_jax(key: Any, loc: Any, scale: Any) -> tuple[Any, Any]:
+        from jax import nn, numpy, random
+        from jax.scipy.stats import norm
+
+        noise = random.normal(key, shape)
+        u = loc + scale * noise
+        log_slope = 2 * (math.log(2) - u - nn.softplus(-2 * u))
+        return numpy.tanh(u), (norm.logpdf(noise) - numpy.log(scale) - log_slope).sum(-1)
+
+    peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=True)
+    limit = philox_bits(math.prod(shape))
+    return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
+
+
+WORKLOADS = [Workload(kl, floor=1.5, target=2.5), Workload(squashed, floor=2.5, target=5)]

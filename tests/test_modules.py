@@ -1,0 +1,396 @@
+"""nn.Distribution, nn.Normal, nn.Categorical and nn.MovingAverage."""
+
+import copy
+import inspect
+import math
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch import distributions as td
+
+import torchreparam as tr
+
+T = torch.tensor
+FIXTURES = Path(__file__).parent / "fixtures"
+MATRIX = T([[2.0, 0.6], [0.6, 0.5]])
+WEIGHTS = T([0.2, 0.3, 0.5])
+LOC_SCALE = {"loc": 0.5, "scale": 2.0}
+PAIR = {"concentration1": 2.0, "concentration0": 3.0}
+STANDARD = td.Normal(torch.zeros(3), 1.0)
+
+# The arguments of every family that torch has. A list holds several forms.
+FAMILIES = {
+    "Bernoulli": [{"probs": 0.3}, {"logits": 0.3}],
+    "Beta": PAIR,
+    "Binomial": {"total_count": 10, "probs": 0.3},
+    "Categorical": [{"probs": WEIGHTS}, {"logits": WEIGHTS}],
+    "Cauchy": LOC_SCALE,
+    "Chi2": {"df": 3.0},
+    "ContinuousBernoulli": {"probs": 0.3},
+    "Dirichlet": {"concentration": WEIGHTS * 10},
+    "Exponential": {"rate": 2.0},
+    "FisherSnedecor": {"df1": 5.0, "df2": 7.0},
+    "Gamma": {"concentration": 3.0, "rate": 2.0},
+    "GeneralizedPareto": {**LOC_SCALE, "concentration": 0.2},
+    "Geometric": {"probs": 0.3},
+    "Gumbel": LOC_SCALE,
+    "HalfCauchy": {"scale": 2.0},
+    "HalfNormal": {"scale": 2.0},
+    "Independent": {
+        "base_distribution": tr.nn.Normal(torch.zeros(3), 1.0),
+        "reinterpreted_batch_ndims": 1,
+    },
+    "InverseGamma": {"concentration": 3.0, "rate": 2.0},
+    "Kumaraswamy": PAIR,
+    "LKJCholesky": {"dim": 3, "concentration": 2.0},
+    "Laplace": LOC_SCALE,
+    "LogNormal": LOC_SCALE,
+    "LogisticNormal": {"loc": WEIGHTS, "scale": WEIGHTS},
+    "LowRankMultivariateNormal": {
+        "loc": WEIGHTS,
+        "cov_factor": WEIGHTS[:, None],
+        "cov_diag": WEIGHTS,
+    },
+    "MixtureSameFamily": {
+        "mixture_distribution": tr.nn.Categorical(WEIGHTS),
+        "component_distribution": td.Normal(WEIGHTS, 1.0),
+    },
+    "Multinomial": {"total_count": 10, "probs": WEIGHTS},
+    "MultivariateNormal": [
+        {"loc": T([1.0, -1.0]), "covariance_matrix": MATRIX},
+        {"loc": T([1.0, -1.0]), "precision_matrix": MATRIX},
+        {"loc": T([1.0, -1.0]), "scale_tril": MATRIX.tril()},
+    ],
+    "NegativeBinomial": {"total_count": T(4.0), "probs": 0.3},
+    "Normal": LOC_SCALE,
+    "OneHotCategorical": {"probs": WEIGHTS},
+    "OneHotCategoricalStraightThrough": {"logits": WEIGHTS},
+    "Pareto": {"scale": 1.0, "alpha": 3.0},
+    "Poisson": {"rate": 2.0},
+    "RelaxedBernoulli": {"temperature": T(0.7), "probs": 0.3},
+    "RelaxedOneHotCategorical": {"temperature": T(0.7), "probs": WEIGHTS},
+    "StudentT": {"df": 4.0, **LOC_SCALE},
+    "TransformedDistribution": {
+        "base_distribution": tr.nn.Normal(0.0, 1.0),
+        "transforms": td.ExpTransform(),
+    },
+    "VonMises": {"loc": 0.5, "concentration": 2.0},
+    "Weibull": {"scale": 2.0, "concentration": 1.5},
+    "Wishart": {"df": 4.0, "covariance_matrix": MATRIX},
+}
+REFUSED = {
+    "Distribution": ({}, TypeError, "abstract"),
+    "ExponentialFamily": ({}, TypeError, "abstract"),
+    "Uniform": ({"low": 0.0, "high": 1.0}, ValueError, "low can't be learned.*depends on other"),
+}
+CASES = [
+    pytest.param(getattr(td, name), arguments, id=f"{name}-{list(arguments)[-1]}")
+    for name, forms in FAMILIES.items()
+    for arguments in (forms if isinstance(forms, list) else [forms])
+] + [
+    pytest.param(tr.Normal, {"loc": 0.5, "log_scale": 0.2}, id="our Normal"),
+    pytest.param(tr.TanhNormal, {**LOC_SCALE, "low": -3.0}, id="our TanhNormal"),
+    pytest.param(tr.Categorical, {"probs": WEIGHTS}, id="our Categorical"),
+    pytest.param(
+        tr.Multinomial, {"total_count": T([3, 4]), "probs": WEIGHTS}, id="our Multinomial"
+    ),
+]
+
+
+def test_the_walk_covers_every_family():
+    classes = {name for name, each in vars(td).items() if inspect.isclass(each)}
+    families = {name for name in classes if issubclass(getattr(td, name), td.Distribution)}
+    assert families == FAMILIES.keys() | REFUSED.keys()
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_family_that_cannot_train_is_refused(name):
+    arguments, error, words = REFUSED[name]
+    with pytest.raises(error, match=words):
+        tr.nn.Distribution(getattr(td, name), **arguments)
+
+
+@pytest.mark.filterwarnings("ignore:Singular sample")
+@pytest.mark.parametrize(("family", "arguments"), CASES)
+def test_a_family_starts_at_its_values_and_trains(family, arguments):
+    module = tr.nn.Distribution(family, **copy.deepcopy(arguments))
+    direct = family(
+        **{k: v() if isinstance(v, torch.nn.Module) else v for k, v in arguments.items()}
+    )
+    data = direct.sample((20,))
+    for _ in range(2):  # the second backward needs no retain_graph
+        log_prob = module.log_prob(data)
+        torch.testing.assert_close(log_prob, direct.log_prob(data), rtol=1e-4, atol=1e-4)
+        log_prob.sum().backward()
+    gradients = [each.grad for each in module.parameters()]
+    assert gradients
+    assert all(each.isfinite().all() and each.any() for each in gradients)
+
+
+@pytest.mark.filterwarnings("ignore:Low df values")
+@pytest.mark.parametrize(("family", "arguments"), CASES)
+def test_parameters_stay_valid_under_huge_steps(family, arguments):
+    module = tr.nn.Distribution(family, **copy.deepcopy(arguments), validate_args=True)
+    for size in [1e1, 1e2, 1e4, 1e30] * 5:
+        with torch.no_grad():
+            for parameter in module.parameters():
+                parameter.normal_(0, size)
+        module()  # validates
+
+
+def fitted(module, truth):
+    data = truth.sample((20_000,))
+    optimizer = torch.optim.LBFGS(module.parameters(), max_iter=100, line_search_fn="strong_wolfe")
+
+    def closure():
+        optimizer.zero_grad()
+        loss = -module.log_prob(data).mean()
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("family", "arguments"),
+    [
+        each
+        for each in CASES
+        if each.id.split("-")[0] in ("Normal", "Gamma", "Beta", "Dirichlet", "MultivariateNormal")
+        or each.id == "Categorical-probs"
+    ],
+)
+def test_a_fit_recovers_known_values(family, arguments):
+    start = {
+        k: torch.eye(2) if T(1.0).mul(v).dim() == 2 else T(1.0) + 0 * v
+        for k, v in arguments.items()
+    }
+    module = fitted(tr.nn.Distribution(family, **start), family(**arguments))
+    for name, truth in arguments.items():
+        torch.testing.assert_close(
+            getattr(module, name), torch.as_tensor(truth), rtol=0.05, atol=0.04
+        )
+
+
+def test_our_own_modules_fit_and_hand_raw_parameters_to_the_kernels(backend):
+    normal = fitted(tr.nn.Normal(0.0, 1.0), td.Normal(3.0, 0.5))
+    assert (normal.mean.item(), normal.scale.item()) == pytest.approx((3, 0.5), abs=0.02)
+    categorical = fitted(tr.nn.Categorical(torch.ones(3)), td.Categorical(WEIGHTS))
+    torch.testing.assert_close(categorical.probs, WEIGHTS, rtol=0, atol=0.02)
+    for module in (normal, categorical) if backend == "native" else ():
+        edges = module.sample_and_log_prob()[1].grad_fn.next_functions
+        assert {node.name() for node, _ in edges if node} == {"torch::autograd::AccumulateGrad"}
+
+
+def test_what_each_kind_of_argument_becomes():
+    initial, leaf, shared = torch.ones(3), T(2.0, requires_grad=True), torch.nn.Parameter(T(1.0))
+    learned = tr.nn.Normal(initial, 2, fixed=["scale"])
+    assert (list(dict(learned.named_parameters())), list(dict(learned.named_buffers()))) == (
+        ["raw.loc"],
+        ["raw.scale"],
+    )
+    assert learned.mean is learned.raw.loc
+    assert learned.mean.data_ptr() != initial.data_ptr()
+    given = tr.nn.Normal(shared, leaf)
+    assert (given.loc is shared, given.scale is leaf, list(given.parameters())) == (
+        True,
+        True,
+        [shared],
+    )
+    called = tr.nn.Normal(lambda: leaf.square(), log_scale=Constant())
+    draw = called.rsample  # looked up before the step
+    with torch.no_grad():
+        leaf.fill_(30.0)
+    assert draw().item() == pytest.approx(900, abs=6)
+    assert list(called.state_dict()) == ["given.log_scale.value"]
+    assert tr.nn.Distribution(td.Binomial, total_count=5, probs=0.5).total_count == 5
+
+
+class Constant(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.value = torch.nn.Parameter(T(0.0))
+
+    def forward(self):
+        return self.value * 1
+
+
+def test_fixed_values_may_lie_on_an_edge_or_depend_on_each_other():
+    assert tr.nn.Distribution(td.Bernoulli, probs=[0.0, 1.0], fixed="probs").probs.tolist() == [
+        0,
+        1,
+    ]
+    assert tr.nn.Distribution(td.Uniform, low=0, high=2, fixed=("low", "high")).mean == 1
+
+
+def test_a_masked_class_stays_masked(backend):
+    module = fitted(tr.nn.Categorical([1.0, 0.0, 1.0]), td.Categorical(T([1.0, 0.0, 3.0])))
+    assert module.probs.tolist() == pytest.approx([0.25, 0, 0.75], abs=0.02)
+
+
+def test_every_family_gets_our_sampling_methods():
+    module = tr.nn.Distribution(td.Gamma, concentration=2.0, rate=1.0)
+    state = torch.get_rng_state()
+    draws = [
+        module.rsample_and_log_prob((4,), generator=torch.Generator().manual_seed(1)) for _ in "ab"
+    ]
+    assert torch.equal(draws[0][0], draws[1][0])
+    assert torch.equal(state, torch.get_rng_state())
+    torch.testing.assert_close(draws[0][1], td.Gamma(2.0, 1.0).log_prob(draws[0][0]))
+
+
+def test_they_are_ordinary_modules():
+    module = tr.nn.Distribution(
+        td.MultivariateNormal, loc=[0, 1], covariance_matrix=MATRIX, fixed=["loc"]
+    )
+    assert (
+        repr(module)
+        == "Distribution(MultivariateNormal, loc: (2,) fixed, covariance_matrix: (2, 2) learned)"
+    )
+    for clone in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        assert torch.equal(clone.covariance_matrix, module.covariance_matrix)
+        assert clone.raw.covariance_matrix is not module.raw.covariance_matrix
+    assert module.double().sample().dtype == torch.float64
+    assert not hasattr(module, "no_such_attribute")
+    holder = tr.nn.Normal(Constant(), 1.0)
+    assert not set(copy.deepcopy(holder).parameters()) & set(holder.parameters())
+
+
+def saved_model():
+    members = {
+        "fc.weight": tr.nn.Normal(torch.zeros(2), 1.0),
+        "by_log": tr.nn.Normal(Constant(), log_scale=0.0, fixed=["log_scale"]),
+        "choice": tr.nn.Categorical(torch.ones(3)),
+        "coin": tr.nn.Distribution(td.Bernoulli, probs=0.5),
+        "full": tr.nn.Distribution(
+            td.MultivariateNormal, loc=[0, 0], covariance_matrix=torch.eye(2)
+        ),
+    }
+    return torch.nn.ModuleDict({"joint": tr.nn.Joint(members), "baseline": tr.nn.MovingAverage()})
+
+
+def test_a_format_1_state_dict_opens():
+    model = saved_model()
+    model.load_state_dict(torch.load(FIXTURES / "state_dict_format_1.pt", weights_only=True))
+    joint = model["joint"]
+    torch.testing.assert_close(joint["fc.weight"].loc, T([1.0, 2.0]))
+    torch.testing.assert_close(joint["fc.weight"].scale, T([3.0, 3.0]))
+    torch.testing.assert_close((joint["by_log"].loc, joint["by_log"].scale), (T(4.0), T(math.e)))
+    torch.testing.assert_close((joint["choice"].probs, joint["coin"].probs), (WEIGHTS, T(0.25)))
+    torch.testing.assert_close(joint["full"].covariance_matrix, MATRIX)
+    assert model["baseline"](T(0.0)) == 7
+
+
+def test_format_1_pickles_open():
+    joint, baseline = torch.load(FIXTURES / "modules_format_1.pt", weights_only=False)
+    torch.testing.assert_close(joint.mean, [T([1.0, 2.0]), T(1.5), T(5.0)])
+    assert (len(list(joint.parameters())), baseline.decay, baseline(T(0.0))) == (3, 0.5, 7)
+
+
+def test_the_moving_average_leaves_out_the_current_cost():
+    baseline, costs = tr.nn.MovingAverage(0.8), torch.randn(6, 4)
+    for step, cost in enumerate(costs):
+        weights = 0.8 ** torch.arange(step).flip(0)
+        expected = (weights @ costs[:step].mean(1)) / weights.sum() if step else T(0.0)
+        torch.testing.assert_close(baseline(cost), expected)
+        baseline(T(math.inf))
+    before = baseline.eval()(T(100.0))
+    assert baseline(T(100.0)) == before
+    log_prob = T(0.0, requires_grad=True)
+    tr.reinforce(T(2.0), log_prob, baseline=baseline).backward()
+    torch.testing.assert_close(log_prob.grad, 2 - before)
+
+
+def test_the_moving_average_moves_in_a_half_precision_model():
+    baseline = tr.nn.MovingAverage(0.99).bfloat16()
+    for cost in [100.0] * 300 + [120.0] * 600:
+        average = baseline(T(cost, dtype=torch.bfloat16))
+    assert average.item() == pytest.approx(120, abs=0.1)
+
+
+class Shifted(tr.nn.Normal):
+    def log_prob(self, value):
+        return super().log_prob(value) + 100
+
+
+def test_a_module_subclass_is_honoured():
+    module = Shifted(0.0, 1.0)
+    value, log_prob = module.rsample_and_log_prob()
+    for found in (log_prob, tr.nn.Joint([module]).log_prob([value])):
+        torch.testing.assert_close(found, td.Normal(0.0, 1.0).log_prob(value) + 100)
+
+
+def test_a_frozen_parameter_stays_frozen_and_shared():
+    frozen = torch.nn.Parameter(torch.zeros(2), requires_grad=False)
+    assert tr.nn.Normal(frozen, 1.0).loc is frozen
+
+
+def test_a_masked_class_survives_weight_decay():
+    module = tr.nn.Categorical([0.5, 0.5, 0.0])
+    module.entropy().backward()
+    torch.optim.Adam(module.parameters(), weight_decay=1e-4).step()
+    assert module.probs.tolist() == [0.5, 0.5, 0]
+
+
+def test_a_fixed_value_is_exact_and_loads_to_and_from_a_learned_one():
+    def make(scale, fixed):
+        return torch.nn.Sequential(tr.nn.Distribution(td.Pareto, scale=scale, alpha=2, fixed=fixed))
+
+    assert make(11, ["scale"])[0].scale == 11
+    for saved, loaded in ((["scale"], []), ([], ["scale"]), (["scale"], ["scale"])):
+        model = make(1, loaded)
+        model.load_state_dict(make(11, saved).state_dict())
+        assert model[0].scale.item() == pytest.approx(11)
+
+
+LEAF = T(1.0, requires_grad=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda: tr.nn.Normal(0.0, -1.0), ValueError, "scale must satisfy"),
+        (lambda: tr.nn.Normal(math.nan, 1.0), ValueError, "loc must satisfy"),
+        (lambda: tr.nn.Normal(0.0), ValueError, "log_scale"),
+        (lambda: tr.nn.Normal("a", 1.0), TypeError, "loc must be"),
+        (lambda: tr.nn.Normal(torch.ones(2), torch.ones(3)), ValueError, r"scale \(3,\)"),
+        (lambda: tr.nn.Normal(LEAF.square(), 1.0), ValueError, r"loc=lambda: mu\.square\(\)"),
+        (lambda: tr.nn.Normal(0.0, 1.0, fixed=["sigma"]), ValueError, "sigma"),
+        (lambda: tr.nn.Normal(LEAF, 1.0, fixed=["loc"]), ValueError, "loc is in `fixed`"),
+        (lambda: tr.nn.Categorical([1.0, -1.0]), ValueError, "probs must satisfy"),
+        (lambda: tr.nn.Categorical(0.5), ValueError, "probs must have at least 1"),
+        (lambda: tr.nn.Distribution(td.Gamma, shape=1, rate=1), TypeError, "shape"),
+        (lambda: tr.nn.Distribution(td.Gamma, rate=1), TypeError, "concentration"),
+        (
+            lambda: tr.nn.Distribution(td.Bernoulli, probs=1.0),
+            ValueError,
+            "probs starts on the edge",
+        ),
+        (
+            lambda: tr.nn.Distribution(
+                td.MultivariateNormal, loc=[0, 0], covariance_matrix=-MATRIX
+            ),
+            ValueError,
+            "covariance_matrix",
+        ),
+        (
+            lambda: tr.nn.Distribution(
+                td.Independent,
+                base_distribution=td.Normal(0, LEAF.exp()),
+                reinterpreted_batch_ndims=0,
+            ),
+            ValueError,
+            "base_distribution was computed",
+        ),
+        (lambda: tr.nn.Distribution(STANDARD), TypeError, "family"),
+        (lambda: copy.deepcopy(tr.nn.Normal(lambda: LEAF * 2, 1.0)), TypeError, "loc.*nn.Module"),
+        (lambda: setattr(tr.nn.Normal(0.0, 1.0), "loc", 3.0), AttributeError, "loc"),
+        (lambda: tr.nn.MovingAverage(1.0), ValueError, "decay"),
+    ],
+)
+def test_bad_input_is_named(call, error, words):
+    with pytest.raises(error, match=words):
+        call()

@@ -1,0 +1,100 @@
+"""The methods that distributions on elementwise kernels have in common."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from torchreparam._ops.elementwise import Op
+from torchreparam._protocol import draw_then_score, overrides
+
+EMPTY = torch.Size()
+
+
+class Fused:
+    """A mixin. The private methods take the number of event dimensions to sum inside the kernel."""
+
+    #: The class whose methods the kernels stand for, and the module that holds its ops.
+    _family: ClassVar[type]
+    _ops: Any
+
+    def sample(
+        self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """A draw that carries no gradient."""
+        with torch.no_grad():
+            # no_grad does not stop a forward-mode tangent.
+            return self._draw(self._ops.rsample, sample_shape, generator, 0, True)[0].detach()
+
+    def rsample(
+        self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """A draw through which the gradient reaches the parameters."""
+        return self._draw(self._ops.rsample, sample_shape, generator, 0, False)[0]
+
+    def sample_and_log_prob(
+        self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """A constant draw, and its log-prob, which carries the score-function gradient."""
+        if overrides(self, self._family, "sample", "log_prob"):
+            return draw_then_score(self, "sample", sample_shape, generator)
+        return self._draw_and_score("sample", sample_shape, generator, False, 0)
+
+    def rsample_and_log_prob(
+        self,
+        sample_shape: Sequence[int] = EMPTY,
+        *,
+        generator: torch.Generator | None = None,
+        path_only: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """`rsample` and its log-prob, which comes from the noise and not from the rounded draw.
+
+        With `path_only`, the parameters inside the log-prob are constants, and the gradient reaches
+        them through the draw alone (Roeder, Wu and Duvenaud 2017). The values are the same.
+        """
+        if overrides(self, self._family, "rsample", "log_prob"):
+            return draw_then_score(self, "rsample", sample_shape, generator, path_only)
+        return self._draw_and_score("rsample", sample_shape, generator, path_only, 0)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._log_prob(value, 0)
+
+    def _draw_and_score(
+        self,
+        method: str,
+        sample_shape: Sequence[int],
+        generator: torch.Generator | None,
+        path_only: bool,
+        event_dims: int,
+    ) -> tuple[Tensor, Tensor]:
+        op = drawing_op(self._ops, method, path_only)
+        value, log_prob = self._draw(op, sample_shape, generator, event_dims, method == "sample")
+        return value, log_prob
+
+    def _draw(
+        self,
+        op: Op,
+        sample_shape: Sequence[int],
+        generator: torch.Generator | None,
+        event_dims: int,
+        is_constant: bool,
+    ) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+    def _log_prob(self, value: Tensor, event_dims: int) -> Tensor:
+        raise NotImplementedError
+
+
+def drawing_op(ops: Any, method: str, path_only: bool) -> Op:
+    """The op of `sample_and_log_prob` or `rsample_and_log_prob`."""
+    if method == "sample":
+        return ops.sample_and_log_prob
+    return ops.path_only if path_only else ops.rsample_and_log_prob
+
+
+def fuses(distribution: object, *methods: str) -> bool:
+    """Whether these methods of the distribution are its kernels, with no override in between."""
+    return isinstance(distribution, Fused) and not overrides(
+        distribution, distribution._family, *methods
+    )

@@ -1,0 +1,74 @@
+"""The KL rules, registered with torch's `kl_divergence`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch import distributions as td
+
+from torchreparam._arguments import (
+    FLOATS,
+    check_same_device,
+    common_shape,
+    floating,
+    result_dtype,
+)
+from torchreparam._independent import Independent, unwrapped
+from torchreparam._normal import Normal
+from torchreparam._ops import kl as ops
+from torchreparam._ops.elementwise import Op
+from torchreparam._protocol import sum_events
+
+#: The KL of these is known to be the rule below. A subclass may have registered its own.
+PLAIN_NORMALS = (Normal, td.Normal)
+#: By the exact types of p and q.
+RULES: dict[tuple[type, type], Callable[[Any, Any], Tensor]] = {}
+
+
+def kl_op(p_is_log: bool, q_is_log: bool) -> tuple[Op, int]:
+    """The op for two Normals, and its `logs`."""
+    logs = p_is_log << 1 | q_is_log << 3
+    return ops.of_logs if logs else ops.of_scales, logs
+
+
+def _held(normal: td.Normal) -> tuple[Tensor, Tensor, bool]:
+    return normal._held() if isinstance(normal, Normal) else (normal.loc, normal.scale, False)
+
+
+def _normal_kl(p: td.Normal, q: td.Normal, event_dims: int = 0) -> Tensor:
+    p_loc, p_spread, p_is_log = _held(p)
+    q_loc, q_spread, q_is_log = _held(q)
+    arguments: tuple[Tensor, ...] = (p_loc, p_spread, q_loc, q_spread)
+    shape, q_shape = p.batch_shape + p.event_shape, q.batch_shape + q.event_shape
+    dtype = p_loc.dtype
+    if dtype not in FLOATS or not all(each.dtype == dtype and each.is_cpu for each in arguments):
+        named = dict(zip(("p.loc", "p.scale", "q.loc", "q.scale"), arguments, strict=True))
+        check_same_device(**named)
+        batched = (len(shape) > 0,) * 2 + (len(q_shape) > 0,) * 2
+        dtype = result_dtype(*zip((each.dtype for each in arguments), batched, strict=True))
+        arguments = tuple(floating(name, each, dtype) for name, each in named.items())
+    if q_shape and q_shape != shape:
+        shape = common_shape(p=shape, q=q_shape)
+    op, logs = kl_op(p_is_log, q_is_log)
+    return op(arguments, logs, shape, dtype, event_dims)[0]
+
+
+def _independent_kl(p: td.Independent, q: td.Independent) -> Tensor:
+    (p_base, dims), (q_base, q_dims) = unwrapped(p), unwrapped(q)
+    if dims != q_dims:
+        raise NotImplementedError(
+            f"p and q must sum as many event dimensions, but they sum {dims} and {q_dims}"
+        )
+    if type(p_base) in PLAIN_NORMALS and type(q_base) in PLAIN_NORMALS:
+        return _normal_kl(p_base, q_base, dims)
+    return sum_events(td.kl_divergence(p_base, q_base), dims)
+
+
+def register(ours: type, theirs: type, rule: Callable[[Any, Any], Tensor]) -> None:
+    """For our class on either side, and on both, without which torch warns of an ambiguity."""
+    for p, q in ((ours, ours), (ours, theirs), (theirs, ours)):
+        RULES[p, q] = td.register_kl(p, q)(rule)
+
+
+register(Normal, td.Normal, _normal_kl)
+register(Independent, td.Independent, _independent_kl)

@@ -1,0 +1,43 @@
+"""The KL of two Normals in plain torch. The twins are in csrc/math/kl.h."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchreparam._ops.elementwise import Op, Spread
+from torchreparam._ops.normal import displacement
+
+
+def normal_kl_of_scales(p_loc: Tensor, p: Spread, q_loc: Tensor, q: Spread) -> tuple[Tensor]:
+    log_ratio = log_of_ratio(p.tensor, q.tensor, p.tensor - q.tensor)
+    return (_kl(q.standardize(p_loc, q_loc), log_ratio),)
+
+
+def normal_kl_of_logs(p_loc: Tensor, p: Spread, q_loc: Tensor, q: Spread) -> tuple[Tensor]:
+    return (_kl(q.standardize(p_loc, q_loc), p.log_scale() - q.log_scale()),)
+
+
+def log_of_ratio(a: Tensor, b: Tensor, difference: Tensor) -> Tensor:
+    """log(a / b) with all its digits, given `a - b`, also where the ratio is out of range."""
+    rough = a.log() - b.log()
+    ratio, excess = a.detach() / b.detach(), difference.detach() / b.detach()
+    fine = torch.where(excess.abs() < 0.5, excess.log1p(), ratio.log())
+    # The value is the better of the two, and every derivative is that of the difference of logs.
+    return torch.where(rough.abs() < 80, fine, rough.detach()) + displacement(rough)
+
+
+def _kl(z: Tensor, log_ratio: Tensor) -> Tensor:
+    """z²/2 + (exp(x) - 1 - x) / 2 with x = 2 log_ratio. Near x = 0 the bracket cancels."""
+    close = log_ratio.abs() < 0.05
+    x = torch.where(close, log_ratio * 2, 0.0)
+    last = 11 if x.dtype == torch.float64 else 6
+    series = x / math.factorial(last)
+    for power in range(last - 1, 1, -1):
+        series = (series + 1 / math.factorial(power)) * x
+    apart = (log_ratio * 2).expm1() * 0.5 - log_ratio.clamp(max=1000)  # not inf - inf
+    return (z * 0.5) * z + torch.where(close, series * x * 0.5, apart)
+
+
+of_scales = Op(normal_kl_of_scales, spreads=(1, 3), summed=0)
+of_logs = Op(normal_kl_of_logs, spreads=(1, 3), summed=0)

@@ -1,0 +1,91 @@
+"""TanhNormal's ops in plain torch. The twins are in csrc/math/tanh_normal.h.
+
+The value is `low + (high - low) * sigmoid(2 u)`. With `below = value - low` and
+`above = high - value`, u is `log(below / above) / 2`, and the squash's slope is
+`2 below above / (high - low)`.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from torchreparam._ops.elementwise import Op, Spread
+from torchreparam._ops.kl import log_of_ratio
+from torchreparam._ops.normal import displacement, log_density, normal_rsample, restandardize
+
+
+def squash(u: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Measured from the middle or from a bound, whichever is nearer."""
+    width, negative = high - low, u < 0
+    to_bound = width * torch.sigmoid(torch.where(negative, u, -u) * 2)
+    from_bound = torch.where(negative, low + to_bound, high - to_bound)
+    return torch.where(u.abs() < 0.5, (low + high + width * u.tanh()) * 0.5, from_bound)
+
+
+def tanh_normal_rsample(
+    noise: Tensor, loc: Tensor, spread: Spread, low: Tensor, high: Tensor
+) -> tuple[Tensor]:
+    return (squash(normal_rsample(noise, loc, spread)[0], low, high),)
+
+
+def tanh_normal_rsample_and_log_prob(
+    noise: Tensor, loc: Tensor, spread: Spread, low: Tensor, high: Tensor
+) -> tuple[Tensor, Tensor]:
+    (u,) = normal_rsample(noise, loc, spread)
+    return squash(u, low, high), log_density(noise, spread.log_scale()) - _log_slope(u, high - low)
+
+
+def tanh_normal_sample_and_log_prob(
+    noise: Tensor, loc: Tensor, spread: Spread, low: Tensor, high: Tensor
+) -> tuple[Tensor, Tensor]:
+    (u,) = normal_rsample(noise, loc.detach(), spread.detach())
+    width = high - low
+    # The value stands still, so its distances to the bounds change as they move.
+    log_below = _log_growth(-displacement(low), width.detach(), u)
+    log_above = _log_growth(displacement(high), width.detach(), -u)
+    z = restandardize(noise, (log_below - log_above) * 0.5 - displacement(loc), spread)
+    log_slope = _log_slope(u, width.detach()) + log_below + log_above - displacement(width.log())
+    return squash(u, low.detach(), high.detach()), log_density(z, spread.log_scale()) - log_slope
+
+
+def tanh_normal_path_only(
+    noise: Tensor, loc: Tensor, spread: Spread, low: Tensor, high: Tensor
+) -> tuple[Tensor, Tensor]:
+    (u,) = normal_rsample(noise, loc, spread)
+    width = high - low
+    # The value moves, and is scored against bounds that stand still.
+    log_below = _log_growth(displacement(low), width, u)
+    log_above = _log_growth(-displacement(high), width, -u)
+    shift = (log_below - log_above) * 0.5 + displacement(loc)
+    z = noise * displacement(spread.log_scale()).exp() + spread.detach().divide(shift)
+    log_slope = _log_slope(u, width) + log_below + log_above + displacement(width.log())
+    return squash(u, low, high), log_density(z, spread.log_scale().detach()) - log_slope
+
+
+def tanh_normal_log_prob(
+    value: Tensor, loc: Tensor, spread: Spread, low: Tensor, high: Tensor
+) -> tuple[Tensor]:
+    below, above = value - low, high - value
+    u = log_of_ratio(below, above, value * 2 - (low + high)) * 0.5
+    log_slope = below.log() + (above / (high - low) * 2).log()
+    return (log_density(spread.divide(u - loc), spread.log_scale()) - log_slope,)
+
+
+def _log_slope(u: Tensor, width: Tensor) -> Tensor:
+    return (width.log() + math.log(2)) + logsigmoid(u * 2) + logsigmoid(u * -2)
+
+
+def _log_growth(change: Tensor, width: Tensor, u: Tensor) -> Tensor:
+    """log(1 + change / distance), for the distance from `low` of the value at u."""
+    # Floored, so that a change of 0 stays 0 where the value has met the bound.
+    distance = (width * torch.sigmoid(u * 2)).clamp(min=torch.finfo(u.dtype).smallest_normal)
+    return torch.log1p(change / distance)
+
+
+rsample = Op(tanh_normal_rsample, spreads=(1,), draws=True)
+rsample_and_log_prob = Op(tanh_normal_rsample_and_log_prob, spreads=(1,), draws=True, summed=1)
+sample_and_log_prob = Op(tanh_normal_sample_and_log_prob, spreads=(1,), draws=True, summed=1)
+path_only = Op(tanh_normal_path_only, spreads=(1,), draws=True, summed=1)
+log_prob = Op(tanh_normal_log_prob, spreads=(2,), summed=0)

@@ -1,0 +1,108 @@
+"""Our sampling methods on any distribution, torch's included."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from torchreparam._ops.normal import displacement
+
+
+def draw(
+    distribution: Any, method: str, sample_shape: Sequence[int], generator: torch.Generator | None
+) -> Any:
+    """Calls a sampling method, which may have been written for torch and take no `generator`."""
+    function = getattr(distribution, method)
+    if generator is None:
+        return function(sample_shape)
+    if _takes(function, "generator"):
+        return function(sample_shape, generator=generator)
+    with _seeded_from(generator):
+        return function(sample_shape)
+
+
+def draw_and_score(
+    distribution: Any,
+    method: str,
+    sample_shape: Sequence[int],
+    generator: torch.Generator | None,
+    path_only: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`sample` or `rsample` with its log-prob: by the fused method, if the distribution has one."""
+    fused = getattr(distribution, f"{method}_and_log_prob", None)
+    options: dict[str, Any] = {"path_only": True} if path_only else {}
+    if generator is not None:
+        options["generator"] = generator
+    if fused is not None and all(_takes(fused, name) for name in options):
+        return fused(sample_shape, **options)
+    return draw_then_score(distribution, method, sample_shape, generator, path_only)
+
+
+def draw_then_score(
+    distribution: Any,
+    method: str,
+    sample_shape: Sequence[int],
+    generator: torch.Generator | None,
+    path_only: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The same from two calls, so that an override of either counts."""
+    value = draw(distribution, method, sample_shape, generator)
+    if not path_only:
+        return value, distribution.log_prob(value)
+    frozen = _detached(distribution)
+    log_prob = frozen.log_prob(value)  # first, while a transform's cache still holds the draw
+    # What is left here comes from parameters that a transform or a module holds out of our reach.
+    score = frozen.log_prob(value.detach())
+    return value, log_prob - displacement(score)
+
+
+def overrides(instance: object, cls: type, *methods: str) -> bool:
+    """Whether any of these methods of the instance is not the one that `cls` has."""
+    kind, own = type(instance), instance.__dict__
+    for name in methods:
+        if name in own or (kind is not cls and getattr(kind, name) is not getattr(cls, name)):
+            return True
+    return False
+
+
+def sum_events(tensor: Tensor, dims: int) -> Tensor:
+    return tensor.sum(tuple(range(-dims, 0))) if dims > 0 else tensor
+
+
+def _takes(function: Callable[..., Any], name: str) -> bool:
+    if name in (getattr(function, "__kwdefaults__", None) or ()):
+        return True  # as our own methods do; a signature takes longer than a small draw
+    parameters = inspect.signature(function).parameters
+    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+
+@contextlib.contextmanager
+def _seeded_from(generator: torch.Generator) -> Iterator[None]:
+    """Lends the default generator of its device a seed from `generator`, then puts it back."""
+    if not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}")
+    device = generator.device
+    seed = int(torch.randint(2**63 - 1, (), generator=generator, device=device))
+    state = torch.Generator(device).manual_seed(seed).get_state()
+    on_cpu = device.type == "cpu"
+    with torch.random.fork_rng([] if on_cpu else [device], device_type=device.type):
+        if on_cpu:
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)
+        yield
+
+
+def _detached(held: Any) -> Any:
+    if isinstance(held, Tensor):
+        return held.detach()
+    if not isinstance(held, Distribution):
+        return held
+    twin = object.__new__(type(held))
+    for name, each in vars(held).items():
+        object.__setattr__(twin, name, _detached(each))
+    return twin

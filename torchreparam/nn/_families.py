@@ -1,0 +1,65 @@
+"""Modules that hand their raw parameters straight to the kernels."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from torchreparam import _categorical, _normal
+from torchreparam._arguments import as_tensors
+from torchreparam.nn._distribution import LEARNED, Distribution
+
+
+class Normal(Distribution):
+    """A learnable `torchreparam.Normal`. The arguments are as for `Distribution`.
+
+    A scale is stored as its log, which the kernels take as it is. Nothing is validated after the
+    initial values.
+
+    >>> q = tr.nn.Normal(torch.zeros(3), 2.0)
+    >>> q, q.rsample((5,)).shape
+    (Normal(loc: (3,) learned, scale: () learned), torch.Size([5, 3]))
+    """
+
+    def __init__(
+        self, loc: Any, scale: Any = None, *, log_scale: Any = None, fixed: Iterable[str] = ()
+    ) -> None:
+        super().__init__(_normal.Normal, fixed=fixed, loc=loc, scale=scale, log_scale=log_scale)
+
+    def forward(self) -> _normal.Normal:
+        loc, spread, is_log = self._held()
+        if is_log:
+            return _normal.Normal(loc, None, False, log_scale=spread)
+        return _normal.Normal(loc, spread, False)
+
+    def _held(self) -> tuple[Tensor, Tensor, bool]:
+        """As the distribution's own `_held`."""
+        sources = self._sources
+        name = "scale" if "scale" in sources else "log_scale"
+        if sources["loc"] == sources[name] == LEARNED:
+            return self._raw("loc"), self._raw(name), True
+        is_learned = sources[name] == LEARNED
+        loc, spread = self._value("loc"), self._raw(name) if is_learned else self._value(name)
+        if not (isinstance(loc, Tensor) and isinstance(spread, Tensor)):
+            loc, spread = as_tensors(**{"loc": loc, name: spread})
+        return loc, spread, is_learned or name == "log_scale"
+
+
+class Categorical(Distribution):
+    """A learnable `torchreparam.Categorical`. The arguments are as for `Distribution`.
+
+    Probabilities are stored as their logs, which the kernels take as logits. A class that starts
+    with probability 0 stays masked. Nothing is validated after the initial values.
+
+    >>> tr.nn.Categorical(torch.tensor([1.0, 3.0])).probs.detach()
+    tensor([0.2500, 0.7500])
+    """
+
+    def __init__(self, probs: Any = None, logits: Any = None, *, fixed: Iterable[str] = ()) -> None:
+        super().__init__(_categorical.Categorical, fixed=fixed, probs=probs, logits=logits)
+
+    def forward(self) -> _categorical.Categorical:
+        (name,) = self._sources
+        if self._sources[name] == LEARNED:
+            return _categorical.Categorical(None, self._raw(name), False)
+        return _categorical.Categorical(**{name: self._value(name)}, validate_args=False)
