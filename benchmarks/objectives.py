@@ -36,6 +36,30 @@ def kl() -> Contest:
     return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=False)
 
 
+def categorical_kl() -> Contest:
+    """The KL of 4096 pairs of Categoricals of 18 logits."""
+    inputs = [torch.randn(4096, 18, requires_grad=True) for _ in range(2)]
+    upstream = [torch.randn(4096)]
+
+    def ours(p: Tensor, q: Tensor) -> tuple[Tensor]:
+        return (tr.kl_divergence(tr.Categorical(None, p, False), tr.Categorical(None, q, False)),)
+
+    def in_torch(p: Tensor, q: Tensor) -> tuple[Tensor]:
+        # By hand, as people write it when nothing is masked.
+        log_p, log_q = p.log_softmax(-1), q.log_softmax(-1)
+        return ((log_p.exp() * (log_p - log_q)).sum(-1),)
+
+    def in_jax(p: Any, q: Any) -> tuple[Any]:
+        from jax import nn, numpy
+
+        log_p, log_q = nn.log_softmax(p), nn.log_softmax(q)
+        return ((numpy.exp(log_p) * (log_p - log_q)).sum(-1),)
+
+    peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=False)
+    limit = plain_add(inputs, upstream)
+    return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=False)
+
+
 def squashed() -> Contest:
     """4096 actions of 17 dimensions from a SAC policy, with their summed log-probs."""
     shape = (4096, 17)
@@ -65,4 +89,8 @@ def squashed() -> Contest:
     return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
 
 
-WORKLOADS = [Workload(kl, floor=1.5, target=2.5), Workload(squashed, floor=2.5, target=5)]
+WORKLOADS = [
+    Workload(kl, floor=1.5, target=2.5),
+    Workload(categorical_kl, floor=1.5, target=2.5),
+    Workload(squashed, floor=2.5, target=5),
+]
