@@ -44,7 +44,8 @@ def small_step_module() -> Contest:
 
 
 WORKLOADS = [
-    Workload(small_step_module, floor=2.5, target=3.5),
+    # It is to take at most 15% longer than small_step, whose floor and target these follow.
+    Workload(small_step_module, floor=2.2, target=3.05),
     Workload(many, floor=8, target=20),
     Workload(many_2000, floor=8, target=20),
 ]

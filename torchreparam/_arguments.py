@@ -46,7 +46,7 @@ def common_shape(**shapes: torch.Size) -> torch.Size:
 
 
 def broadcastable(a: torch.Size, b: torch.Size) -> bool:
-    if not b or a == b:
+    if a == b:
         return True
     return all(x == y or x == 1 or y == 1 for x, y in zip(a[::-1], b[::-1], strict=False))
 

@@ -224,7 +224,7 @@ class Normal(Fused, _TorchNormal):
             self._own_constraints
             or self._event_shape
             or not (isinstance(value, Tensor) and value.dtype in FLOATS)
-            or not broadcastable(value.shape, self._batch_shape)
+            or (self._batch_shape and not broadcastable(value.shape, self._batch_shape))
             or not validate.all_inside((value,), (validate.REAL,), "value must not be NaN")
         ):
             super()._validate_sample(value)
@@ -247,7 +247,9 @@ class Normal(Fused, _TorchNormal):
         if is_constant:
             self._check_scale_for_sample()
         loc, spread, is_log = self._held()
-        shape = as_shape("sample_shape", sample_shape) + self._shape()
+        shape, own = as_shape("sample_shape", sample_shape), self._shape()
+        if own:
+            shape += own
         dtype = loc.dtype
         if dtype != spread.dtype or dtype not in FLOATS:
             # torch's `sample` has the dtype of `loc`.

@@ -11,13 +11,21 @@
 namespace torchreparam::ops {
 namespace {
 
-// A subclass may override __torch_function__, which only its Python type shows.
-bool serves(const py::args& tensors) {
-  return is_eager() && std::all_of(tensors.begin(), tensors.end(), [](py::handle tensor) {
-           return THPVariable_CheckExact(tensor.ptr()) &&
-                  is_ordinary(THPVariable_Unpack(tensor.ptr()));
-         });
+// A subclass may override __torch_function__, which only its Python type shows. Every call of an op
+// starts here, and pybind11's dispatch would cost more than the answer.
+PyObject* serves(PyObject*, PyObject* const* tensors, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  return PyBool_FromLong(is_eager() && std::all_of(tensors, tensors + count, [](PyObject* tensor) {
+                           return THPVariable_CheckExact(tensor) &&
+                                  is_ordinary(THPVariable_Unpack(tensor));
+                         }));
+  END_HANDLE_TH_ERRORS
 }
+
+PyMethodDef kPlainFunctions[] = {
+    {"serves", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(serves)), METH_FASTCALL,
+     nullptr},
+    {}};
 
 // Binds a function that runs without the GIL, and whose errors become torch's own exceptions.
 template <class Function>
@@ -40,7 +48,7 @@ void bind_elementwise(py::module_& module, int op) {
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.attr("instruction_set") = cpu::instruction_set();
   module.attr("max_dims") = kMaxDims;
-  module.def("serves", serves);
+  if (PyModule_AddFunctions(module.ptr(), kPlainFunctions) != 0) throw py::error_already_set();
   module.def("set_fallback",
              [](py::function function) { differentiate_in_python = function.release().ptr(); });
   bind(module, "run_members", run_members);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 
 #include "ops/maps.h"
 
@@ -10,6 +11,7 @@ namespace torchreparam::ops {
 // The same draw as torch.randint(2**32, (4,)), so seeding and `generator=` are torch's.
 inline Tensor draw_key(const std::optional<at::Generator>& generator) {
   const Tensor key = at::detail::empty_cpu({4}, at::kLong);
+  const at::AutoDispatchBelowADInplaceOrView no_bookkeeping;
   return key.random_(0, int64_t{1} << 32, generator);
 }
 
