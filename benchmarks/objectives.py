@@ -31,6 +31,7 @@ def kl() -> Contest:
         ratio, z = p_scale / q_scale, (p_loc - q_loc) / q_scale
         return (0.5 * (ratio * ratio + z * z - 1) - numpy.log(ratio),)
 
+    in_torch(*inputs)  # torch finds its rule by a search that Dynamo can't trace, then keeps it
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=False)
     limit = plain_add(inputs, upstream)
     return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=False)
