@@ -48,7 +48,8 @@ def main() -> None:
     curve, sheet = figure.subplots(1, 2)
     curve.plot([-loss for loss in history])
     curve.set(xlabel="epoch", ylabel="training ELBO, nats an image")
-    sheet.imshow(dreams.view(8, 8, 8, 8).transpose(1, 2).reshape(64, 64).numpy(), cmap="gray_r")
+    framed = nn.functional.pad(dreams.view(8, 8, 8, 8), (1, 1, 1, 1))
+    sheet.imshow(framed.transpose(1, 2).reshape(80, 80).numpy(), cmap="gray_r")
     sheet.set(title="decoded draws from the prior", xticks=[], yticks=[])
     figure.savefig(options.plot)
 

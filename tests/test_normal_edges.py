@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 
 import mpmath
 import pytest
@@ -165,3 +166,20 @@ def test_the_kernel_gives_a_masked_infinite_log_prob_no_gradient():
     with tr.use_backend("native"):
         found = tr.Normal(*arguments[1:]).log_prob(arguments[0])
     assert [each.item() for each in torch.autograd.grad(found, arguments, T(0.0))] == [0, 0, 0]
+
+
+@pytest.mark.skipif(
+    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 16 * 2**30,
+    reason="the sample alone takes 4 GiB",
+)
+def test_the_kernels_index_past_2_to_the_31(backend):
+    if backend == "torch":
+        pytest.skip("plain torch would hold several float32 copies")
+    loc = T([0.0, 1.0], dtype=torch.bfloat16, requires_grad=True)
+    rows = 2**30 + 2**23
+    value = tr.Normal(loc, 1.0).rsample((rows,))
+    tail = value.detach()[-(2**20) :].float()
+    torch.testing.assert_close(tail.mean(0), T([0.0, 1.0]), atol=0.01, rtol=0)
+    assert not torch.equal(value[:64], value[2**30 : 2**30 + 64])
+    value.backward(torch.ones_like(loc).expand(rows, 2))
+    assert loc.grad.tolist() == [rows, rows]
