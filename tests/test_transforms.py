@@ -104,3 +104,14 @@ def test_the_meta_device_and_fake_tensors():
     assert step(torch.ones(3, device="meta"), torch.ones(3, device="meta")).is_meta
     with torch._subclasses.FakeTensorMode():
         assert tr.Normal(torch.ones(3), 1.0, validate_args=False).sample((2,)).shape == (2, 3)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_holds_no_op_of_ours(strict):
+    class Draw(torch.nn.Module):
+        def forward(self, loc):
+            return tr.Normal(loc, 1.0).rsample()
+
+    program = torch.export.export(Draw(), (torch.zeros(4),), strict=strict)
+    assert not any("torchreparam" in str(node.target) for node in program.graph.nodes)
+    assert program.module()(torch.zeros(4)).ne(program.module()(torch.zeros(4))).all()

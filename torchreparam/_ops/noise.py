@@ -29,21 +29,22 @@ def standard_normal(
 
 
 def _has_own_stream() -> bool:
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if torch.jit.is_tracing():
         return False
     if not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack() > 0:
         return False
     # Reading the mode here makes Dynamo guard on it.
-    return _backend.mode() != "torch" and _has_extension()
+    return _backend.mode() != "torch" and _may_use_extension()
 
 
-def _has_extension() -> bool:
-    return _backend.extension() is not None
+def _may_use_extension() -> bool:
+    # Asked here, untraced, because Dynamo in torch 2.11 takes `is_exporting` to be always true.
+    return not torch.compiler.is_exporting() and _backend.extension() is not None
 
 
 # Dynamo calls this function, and so builds, instead of tracing it. `assume_constant_result` sets
 # the same mark, but imports Dynamo to do it.
-_has_extension._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_may_use_extension._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _noise(key: Tensor, shape: Sequence[int], in_double: bool) -> Tensor:
