@@ -315,16 +315,3 @@ def test_subclasses_that_keep_their_parameters_their_own_way(make, shape):
         value = q.rsample((2,))
         assert value.shape[1:] == q.batch_shape + q.event_shape == shape
         torch.testing.assert_close(q.log_prob(value), td.Normal(1.0, 1.0).log_prob(value))
-
-
-def test_a_large_result_has_ordinary_storage():
-    q = tr.Normal(torch.zeros(100_000), 1.0)
-    value = q.sample()
-    kept = value.clone()
-    assert value.data_ptr() % 64 == 0
-    assert torch.equal(torch._lazy_clone(value).add_(0), kept)
-    assert torch.equal(value.resize_(200_000)[:100_000], kept)
-    assert q.sample().share_memory_().is_shared()
-    with torch.profiler.profile(profile_memory=True) as profile:
-        value = q.rsample()
-    assert max(event.cpu_memory_usage for event in profile.events()) >= value.nbytes

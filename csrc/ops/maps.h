@@ -9,7 +9,6 @@
 
 #include "cpu/cpu.h"
 #include "math/formulas.h"
-#include "ops/allocator.h"
 #include "ops/served.h"
 
 void torchreparam::cpu::parallel_for(int64_t count, int64_t grain,
@@ -84,8 +83,7 @@ class Space {
       strides[own] = stride;
       stride *= std::max<int64_t>(sizes[own], 1);
     }
-    return at::detail::empty_strided_generic(sizes, strides, result_allocator(),
-                                             c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
+    return at::detail::empty_strided_cpu(sizes, strides, dtype);
   }
 
   Tensor empty(at::ScalarType dtype) const { return empty(shape_, dtype, 0); }
