@@ -18,7 +18,8 @@ from torchreparam._arguments import (
     floating,
 )
 from torchreparam._ops import categorical as ops
-from torchreparam._ops.rows import Rows, source
+from torchreparam._ops.generator import source
+from torchreparam._ops.rows import Rows
 
 _TorchCategorical = torch.distributions.Categorical
 _EMPTY = torch.Size()

@@ -19,7 +19,8 @@ from torchreparam._arguments import (
 )
 from torchreparam._categorical import Categorical, rows_for
 from torchreparam._ops import counts as ops
-from torchreparam._ops.rows import Rows, source
+from torchreparam._ops.generator import source
+from torchreparam._ops.rows import Rows
 from torchreparam._ops.validate import holds, require
 
 _TorchMultinomial = torch.distributions.Multinomial

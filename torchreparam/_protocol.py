@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from torchreparam._ops.generator import check_generator
 from torchreparam._ops.normal import displacement
 
 
@@ -83,8 +84,7 @@ def _takes(function: Callable[..., Any], name: str) -> bool:
 @contextlib.contextmanager
 def _seeded_from(generator: torch.Generator) -> Iterator[None]:
     """Lends the default generator of its device a seed from `generator`, then puts it back."""
-    if not isinstance(generator, torch.Generator):
-        raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}")
+    check_generator(generator)
     device = generator.device
     seed = int(torch.randint(2**63 - 1, (), generator=generator, device=device))
     state = torch.Generator(device).manual_seed(seed).get_state()

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torchreparam._ops.dispatch import kernels_for
 from torchreparam._ops.fallback import FORMULAS
-from torchreparam._ops.rows import Rows, check_generator, entropy_of
+from torchreparam._ops.generator import check_generator
+from torchreparam._ops.rows import Rows, entropy_of
 from torchreparam._ops.validate import require
 
 # As `Request` in csrc/ops/categorical.h. Classes have shape (..., *batch), or with DRAWS_LAST

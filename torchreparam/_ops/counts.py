@@ -7,7 +7,8 @@ from torch import Tensor
 
 from torchreparam._ops.dispatch import kernels_for
 from torchreparam._ops.fallback import FORMULAS
-from torchreparam._ops.rows import Rows, check_generator, entropy_of, source
+from torchreparam._ops.generator import check_generator, source
+from torchreparam._ops.rows import Rows, entropy_of
 
 MAX_TOTAL = 2**53  # up to here, float64 holds every count
 

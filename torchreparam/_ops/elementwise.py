@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchreparam._ops.dispatch import kernels_for
 from torchreparam._ops.fallback import FORMULAS
+from torchreparam._ops.generator import check_generator
 from torchreparam._ops.noise import standard_normal
 
 
@@ -102,7 +103,7 @@ class Op:
         The arguments are floating-point, and `logs` has a bit for each that is a `log_scale`.
         """
         if generator is not None:
-            _check_generator(generator)
+            check_generator(generator)
         kernels = kernels_for(*arguments, dims=len(shape))
         if kernels is not None:
             return getattr(kernels, self.name)(arguments, logs, shape, dtype, event_dims, generator)
@@ -116,7 +117,7 @@ class Op:
 
         On the kernels that is one call and one autograd node.
         """
-        _check_generator(generator)
+        check_generator(generator)
         tensors = [tensor for member in members for tensor in member.arguments]
         kernels = kernels_for(*tensors, dims=max([len(member.shape) for member in members]))
         if kernels is not None:
@@ -171,8 +172,3 @@ class Op:
                 output = output.sum(tuple(range(-event_dims, 0)))
             outputs.append(output if dtype == working else output.to(dtype))
         return outputs
-
-
-def _check_generator(generator: object) -> None:
-    if generator is not None and not isinstance(generator, torch.Generator):
-        raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}")

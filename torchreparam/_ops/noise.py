@@ -6,26 +6,24 @@ through a registered op, a pure function of a key. Programs that must run withou
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchreparam import _backend
+from torchreparam._ops.generator import source
 
 
 def standard_normal(
     shape: Sequence[int], dtype: torch.dtype, like: Tensor, generator: torch.Generator | None
 ) -> Tensor:
     """Noise in `dtype`, float32 or float64, for a formula whose first argument is `like`."""
-    # Dynamo can't trace `generator=None` with a symbolic shape.
-    source: dict[str, Any] = {} if generator is None else {"generator": generator}
     if like.device.type == "cpu" and _has_own_stream():
-        key = torch.randint(2**32, (4,), device=like.device, **source)
+        key = torch.randint(2**32, (4,), device=like.device, **source(generator))
         return torch.ops.torchreparam.noise(key, shape, dtype == torch.float64)
     # torch draws in the dtype of `loc`. Half precision would lose the tails.
     drawn = like.dtype if like.dtype == torch.float32 else dtype
-    return torch.randn(shape, dtype=drawn, device=like.device, **source).to(dtype)
+    return torch.randn(shape, dtype=drawn, device=like.device, **source(generator)).to(dtype)
 
 
 def _has_own_stream() -> bool:

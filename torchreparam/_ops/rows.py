@@ -5,12 +5,13 @@ relative to its largest entry.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchreparam._ops.dispatch import kernels_for
+from torchreparam._ops.generator import source
 from torchreparam._ops.validate import holds, require
 
 
@@ -95,16 +96,6 @@ class Rows(NamedTuple):
 def entropy_of(probs: Tensor, logs: Tensor) -> Tensor:
     # A probability is 0 long before this bound, which keeps 0 * inf out of every derivative.
     return 0 - (probs * logs.clamp(min=-1000)).sum(-1)
-
-
-def source(generator: torch.Generator | None) -> dict[str, Any]:
-    """`generator=` if there is one. Dynamo can't trace None, and an override may not take it."""
-    return {} if generator is None else {"generator": generator}
-
-
-def check_generator(generator: object) -> None:
-    if generator is not None and not isinstance(generator, torch.Generator):
-        raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}")
 
 
 def _floor(dtype: torch.dtype) -> float:

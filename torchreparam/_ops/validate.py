@@ -22,10 +22,7 @@ def all_inside(tensors: Sequence[Tensor], domains: Sequence[int], message: str) 
     if kernels is not None:
         return kernels.all_inside(tensors, domains)
     for tensor, domain in zip(tensors, domains, strict=True):
-        verdict = torch._is_all_true(inside(tensor, domain))
-        if _is_abstract(tensor):
-            torch._assert_async(verdict, message)
-        elif not verdict:
+        if not holds(inside(tensor, domain), message):
             return False
     return True
 
