@@ -40,3 +40,6 @@ $(INSTALLED): pyproject.toml setup.py
 $(INSTALLED)-test $(INSTALLED)-lint: $(INSTALLED)-%: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet 'torch==$(TORCH)' --editable '.[$*]'
 	touch $@
+
+# The longer checks, one file for each subject.
+include $(wildcard make/*.mk)
