@@ -138,6 +138,13 @@ inline variable_list draw_classes(const Tensor& parameter, int64_t request,
   return run_categorical(parameter, request, {{}, draw_key(generator), {}, Shape(shape)});
 }
 
+// The classes alone, for a program that draws its own key.
+inline Tensor classes_of_key(const Tensor& key, const Tensor& parameter, int64_t request,
+                             const std::vector<int64_t>& shape) {
+  check_key(key);
+  return run_categorical(parameter, request, {{}, dense(key, at::kLong), {}, Shape(shape)})[0];
+}
+
 // The draw that each of the given uniforms stands for.
 inline variable_list classes_at(const Tensor& parameter, int64_t request, const Tensor& uniforms) {
   return run_categorical(parameter, request,

@@ -7,8 +7,9 @@
 namespace torchreparam::ops {
 
 // Multinomial counts in float64. `totals` has shape (..., *batch).
-inline Tensor draw_counts(const Tensor& parameter, bool is_logits, const Tensor& totals,
-                          const std::optional<at::Generator>& generator) {
+inline Tensor counts_of_key(const Tensor& given_key, const Tensor& parameter, bool is_logits,
+                            const Tensor& totals) {
+  check_key(given_key);
   const RowTensor input(parameter, is_logits);
   const int64_t draws = input.picks(totals.sizes(), false, false).draws;
   Shape shape(totals.sizes());
@@ -18,11 +19,16 @@ inline Tensor draw_counts(const Tensor& parameter, bool is_logits, const Tensor&
   const auto is_exact = [](int64_t total) { return total >= 0 && total <= int64_t{1} << 53; };
   TORCH_CHECK_VALUE(std::all_of(first, first + trials.numel(), is_exact),
                     "total_count must be from 0 to 2**53");
-  const Tensor key = draw_key(generator);
+  const Tensor key = dense(given_key, at::kLong);
   const RowCounts job{input.rows(), draws, first, data_or_null<int64_t>(key),
                       data_or_null<double>(counts)};
   if (draws > 0) input.raise(cpu::run(job), true);
   return counts;
+}
+
+inline Tensor draw_counts(const Tensor& parameter, bool is_logits, const Tensor& totals,
+                          const std::optional<at::Generator>& generator) {
+  return counts_of_key(draw_key(generator), parameter, is_logits, totals);
 }
 
 // In float64. `value` has shape (..., *batch, classes), and gets no gradient.

@@ -56,9 +56,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind(module, "rows_are_valid", rows_are_valid);
   bind(module, "score_classes", score_classes);
   bind(module, "draw_classes", draw_classes);
+  bind(module, "classes_of_key", classes_of_key);
   bind(module, "classes_at", classes_at);
   bind(module, "categorical_kl", categorical_kl);
   bind(module, "draw_counts", draw_counts);
+  bind(module, "counts_of_key", counts_of_key);
   bind(module, "counts_log_prob", counts_log_prob);
   bind(module, "philox_words", philox_words);
   bind(module, "noise", [](const Tensor& key, const std::vector<int64_t>& shape, bool in_double) {
