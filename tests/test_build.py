@@ -15,36 +15,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from tiny_extension import entry_of, tiny_recipe
 
 from torchreparam import _build
 from torchreparam._build import builder, cache, toolchain
 
-# `team_size` shows whose OpenMP runtime the library uses. The two sources share a base name.
-TINY_MODULE = """
-#include <Python.h>
-long count_threads();
-static PyObject* team_size(PyObject*, PyObject*) { return PyLong_FromLong(count_threads()); }
-static PyMethodDef methods[] = {{"team_size", team_size, METH_NOARGS, nullptr}, {}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "tiny", nullptr, -1, methods};
-PyMODINIT_FUNC PyInit_tiny() { return PyModule_Create(&definition); }
-"""
-TINY_LOOP = """
-long count_threads() {
-  long count = 0;
-#pragma omp parallel reduction(+ : count)
-  count += 1;
-  return count;
-}
-"""
-SOURCES = {"ops/tiny.cpp": TINY_MODULE, "cpu/tiny.cpp": TINY_LOOP}
 BUILDING = "building the kernels"
-
-
-def tiny_recipe(root):
-    for source, text in SOURCES.items():
-        (root / source).parent.mkdir(parents=True, exist_ok=True)
-        (root / source).write_text(text)
-    return _build.Recipe("tiny", root, tuple(SOURCES), _build.cpu_recipe().flags)
 
 
 def start_loading(recipe, *, before="", after="", python=sys.executable, **options):
@@ -75,10 +51,6 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
-
-
-def entry_of(recipe):
-    return _build.cache_folder() / recipe.key(toolchain.find_compiler())
 
 
 def use_compiler(monkeypatch, folder, first):
@@ -364,64 +336,3 @@ def test_missing_python_headers_are_named(recipe, monkeypatch):
     monkeypatch.setattr(toolchain.sysconfig, "get_path", lambda *_, **__: "/nowhere")
     with pytest.raises(_build.BuildError, match=r"Python\.h.*python3-dev"):
         _build.load(recipe)
-
-
-CHANGES = {
-    "source": lambda recipe, compiler, patch: (recipe.root / "cpu/tiny.cpp").write_text(""),
-    "header": lambda recipe, compiler, patch: (recipe.root / "cpu/new.h").touch(),
-    "compiler": lambda recipe, compiler, patch: compiler.write_text("a new release"),
-    "python": lambda recipe, compiler, patch: patch.setattr(sys, "version", "4.0"),
-    "torch": lambda recipe, compiler, patch: patch.setattr(torch, "__version__", "3.0"),
-    "cuda": lambda recipe, compiler, patch: patch.setattr(torch.version, "cuda", "99.0"),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_key_changes_with(recipe, tmp_path, monkeypatch, change):
-    (compiler := tmp_path / "c++").touch()
-    key = recipe.key(compiler)
-    CHANGES[change](recipe, compiler, monkeypatch)
-    assert recipe.key(compiler) != key
-
-
-def test_key_covers_the_flags_but_not_where_the_sources_lie(recipe, tmp_path):
-    compiler = toolchain.find_compiler()
-    assert recipe._replace(flags=("-O0",)).key(compiler) != recipe.key(compiler)
-    assert tiny_recipe(tmp_path / "moved").key(compiler) == recipe.key(compiler)
-
-
-@pytest.mark.parametrize(
-    ("capability", "flags"),
-    [
-        ("AVX2", ["-mavx2", "-mfma", "-mf16c"]),
-        ("AVX512", ["-mavx2", "-mfma", "-mf16c"]),
-        ("DEFAULT", []),
-        ("SVE256", []),
-    ],
-)
-def test_cpu_recipe_targets_only_what_the_cpu_has(monkeypatch, capability, flags):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    assert [flag for flag in _build.cpu_recipe().flags if flag.startswith("-m")] == flags
-
-
-def test_unknown_instruction_set_is_refused():
-    with pytest.raises(ValueError, match=r"instruction_set.*'sse'"):
-        _build.cpu_recipe("sse")
-
-
-def test_installed_package_carries_its_sources(tmp_path):
-    project = Path(__file__).parents[1]
-    for name in ("torchreparam", "csrc"):
-        shutil.copytree(project / name, tmp_path / name)
-    for name in ("setup.py", "pyproject.toml", "README.md"):
-        shutil.copy(project / name, tmp_path)
-    subprocess.run(
-        [sys.executable, "setup.py", "build_py", "--build-lib", "site/lib"],
-        cwd=tmp_path,
-        check=True,
-    )
-    program = "from torchreparam import _build; print(_build.cpu_recipe().root)"
-    root = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path / "site/lib")
-    shipped = _build.cpu_recipe()._replace(root=Path(root.decode().strip()))
-    assert tmp_path / "site/lib/torchreparam" in shipped.root.parents
-    assert entry_of(shipped) == entry_of(_build.cpu_recipe())

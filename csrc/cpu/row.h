@@ -17,8 +17,9 @@ using Faults = std::atomic<uint32_t>;
 // The elements that make it worth waking a thread.
 inline constexpr int64_t kRowGrain = 16384;
 
-// Rows of up to this many classes go a vector of rows at a time: see short_rows.cpp.
-inline constexpr int kShortClasses = 64;
+// Rows of up to this many classes go a vector of rows at a time: see short_rows.cpp. Such a
+// vector of rows has to fit a tile.
+inline constexpr int kShortClasses = std::min(64, kTile / kPad);
 
 uint32_t scan_short(const RowScan& scan);
 uint32_t scan_distinct(const RowScan& scan);

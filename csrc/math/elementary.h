@@ -90,7 +90,7 @@ TR_INLINE V log_of_ratio(V a, V b) {
   return select(unusual, log(a) - log(b), log_of_normal(ratio));
 }
 
-// exp(x) - 1 with all its digits, given exp(x).
+// exp(x) - 1 with all its digits, given exp(x). Within 4.5 ulp.
 template <class V>
 TR_INLINE V less_one(V x, V exp_of_x) {
   return select(abs(x) < 0.34f, fma(x * x, exp_remainder(x), x), exp_of_x - 1);

@@ -4,8 +4,14 @@
 
 #if defined(__CUDACC__)
 #include "math/lanes/scalar.h"
-#elif defined(__AVX2__) && !defined(TR_VECTOR_BYTES)
+#elif defined(TR_VECTOR_BYTES)
+#include "math/lanes/generic.h"
+#elif defined(__AVX512DQ__)
+#include "math/lanes/avx512.h"
+#elif defined(__AVX2__)
 #include "math/lanes/avx2.h"
+#elif defined(__AARCH64EL__)
+#include "math/lanes/neon.h"
 #else
 #include "math/lanes/generic.h"
 #endif

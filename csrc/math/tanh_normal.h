@@ -29,6 +29,7 @@ struct Squash {
   TR_INLINE V share_above() const { return select(u < 0, far_share, near_share); }
   TR_INLINE V slope() const { return width() * near_share * far_share * 2; }
 
+  // Within 4.5 ulp.
   TR_INLINE V tanh() const {
     const V negative = less_one(abs(u) * -2, odds) * far_share;
     return select(u < 0, negative, -negative);
@@ -169,7 +170,7 @@ struct TanhNormalPathOnly {
   };
 };
 
-// The u of a value strictly between the bounds.
+// The u of a value strictly between the bounds. Within 5 ulp where they are -1 and 1.
 template <class V>
 TR_INLINE V unsquash(V value, V low, V high) {
   const V y = fma(value, 2, -(low + high)) / (high - low);

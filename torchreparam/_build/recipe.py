@@ -1,6 +1,7 @@
 """What to build, and the key that names the result."""
 
 import hashlib
+import platform
 import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
@@ -16,7 +17,13 @@ _FLAGS = (
     "-g0",
     "-Wno-psabi",  # Vector types never cross the library's boundary.
 )
-_INSTRUCTION_SET_FLAGS = {"avx2": ("-mavx2", "-mfma", "-mf16c"), "generic": ()}
+_AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")
+_INSTRUCTION_SET_FLAGS = {
+    "avx512": (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
+    "avx2": _AVX2_FLAGS,
+    "neon": (),  # Every AArch64 CPU has it.
+    "generic": ("-DTR_VECTOR_BYTES=16",),
+}
 
 CHILD_SCRIPT = Path(__file__).with_name("child.py")
 
@@ -57,9 +64,7 @@ def cpu_recipe(instruction_set: str | None = None) -> Recipe:
     Each instruction set has its own module name, so one process can load several.
     """
     if instruction_set is None:
-        # torch's own AVX2 kernels need FMA and F16C too, so its answer covers all three.
-        has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-        instruction_set = "avx2" if has_avx2 else "generic"
+        instruction_set = _best_instruction_set()
     if instruction_set not in _INSTRUCTION_SET_FLAGS:
         raise ValueError(
             f"instruction_set must be one of {list(_INSTRUCTION_SET_FLAGS)}, "
@@ -73,6 +78,14 @@ def cpu_recipe(instruction_set: str | None = None) -> Recipe:
         sources=("ops/module.cpp", *loops),
         flags=_FLAGS + _INSTRUCTION_SET_FLAGS[instruction_set],
     )
+
+
+def _best_instruction_set() -> str:
+    if platform.machine() in ("aarch64", "arm64"):
+        return "neon"
+    # torch's own kernels of these names need every extension that our flags turn on.
+    capability = torch.backends.cpu.get_cpu_capability()
+    return {"AVX512": "avx512", "AVX2": "avx2"}.get(capability, "generic")
 
 
 def _source_root() -> Path:

@@ -1,0 +1,33 @@
+// The elementary functions under test, each beside the C library's in a wider type.
+#pragma once
+
+#include "math/tanh_normal.h"
+
+namespace torchreparam::probe {
+
+// Calls visit(name, lowest x, highest x, ours, exact) for each.
+template <class Visit>
+void for_each_function(Visit visit) {
+  constexpr double kAll = math::kInfinity<double>;
+  const auto sine = [](auto t) { return std::sin(t * decltype(t)(1.5707963267948966192313L)); };
+  const auto exp = [](auto x) { return std::exp(x); };
+  const auto one = [](auto x) { return math::splat<decltype(x)>(1); };
+  visit("exp", -kAll, kAll, [](auto x) { return math::exp(x); }, exp);
+  visit("exp_of_non_positive", -kAll, 0, [](auto x) { return math::exp_of_non_positive(x); }, exp);
+  visit(
+      "expm1", -kAll, kAll, [](auto x) { return math::less_one(x, math::exp(x)); },
+      [](auto x) { return std::expm1(x); });
+  visit("log", 0, kAll, [](auto x) { return math::log(x); }, [](auto x) { return std::log(x); });
+  visit("sine", -1, 1, [](auto t) { return math::direction(t).sine; }, sine);
+  visit(
+      "cosine", -1, 1, [](auto t) { return math::direction(t).cosine; },
+      [=](auto t) { return sine(1 - std::abs(t)); });
+  visit(
+      "tanh", -kAll, kAll, [=](auto u) { return math::Squash(u, -one(u), one(u)).tanh(); },
+      [](auto u) { return std::tanh(u); });
+  visit(
+      "atanh", -1, 1, [=](auto y) { return math::unsquash(y, -one(y), one(y)); },
+      [](auto y) { return std::atanh(y); });
+}
+
+}  // namespace torchreparam::probe
