@@ -147,7 +147,7 @@ uint32_t differentiate_counts(const CountScore& job, const double* upstream, voi
       if (constant) hits[k] = 0;
     }
     const auto terms =
-        Row<double, Form>::terms(wide.mass, std::reduce(hits.begin(), hits.end()), 0);
+        math::row_terms<Doubles>(wide.mass, std::reduce(hits.begin(), hits.end()), 0);
     for (size_t k = 0; k < hits.size(); k += kLanes<Doubles>) {
       store(&hits[k],
             Form::gradient(load<Doubles>(&wide.entries[k]), load<Doubles>(&wide.weights[k]),

@@ -154,7 +154,7 @@ void differentiate_rows(const RowGradient& job, int64_t begin, int64_t end, Faul
     }
     std::sort(own.begin(), own.end(), [](auto a, auto b) { return a.first < b.first; });
     const Row<T, Form> row(job.rows, r);
-    const auto terms = row.terms(urn.masses.back(), carried, 0);
+    const auto terms = math::row_terms<Vector<T>>(urn.masses.back(), carried, 0);
     auto next = own.begin();
     for (int64_t tile = 0; tile < row.tiles(); ++tile) {
       row.write_gradient(job, r * row.classes(), tile, terms, nullptr, [&](T* gradient) {

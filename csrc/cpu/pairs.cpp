@@ -4,18 +4,9 @@
 namespace torchreparam::cpu {
 namespace {
 
+using math::pair_of;
 using math::splat;
 using Divergence = math::Divergence<double>;
-
-template <class V, class P, class Q>
-math::ClassPair<V, P, Q> pair_of(const Divergence& found) {
-  const double log_p = math::log_total(found.p), log_q = math::log_total(found.q);
-  const auto side = [](const Mass& mass, double log_total) -> math::SideTerms<V> {
-    return {splat<V>(mass.reference), splat<V>(1 / mass.total),
-            splat<V>(math::kLogRarest<V> + log_total)};
-  };
-  return {side(found.p, log_p), side(found.q, log_q), splat<V>(log_p - log_q)};
-}
 
 struct TileSums {
   double kl, unfloored;

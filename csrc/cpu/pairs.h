@@ -8,18 +8,6 @@ namespace torchreparam::cpu {
 uint32_t find_short_kl(const RowPairs& pairs, void* kl);
 void differentiate_short(const PairGradient& job);
 
-// Calls body(T{}, P{}, Q{}) with the working type and the form of each side.
-template <class Body>
-void with_types(const RowPairs& pairs, Body body) {
-  const auto with_form = [](const Rows& rows, auto next) {
-    rows.is_logits ? next(math::Logits{}) : next(math::Weights{});
-  };
-  with_form(pairs.p, [&](auto p) {
-    with_form(pairs.q,
-              [&](auto q) { pairs.in_double() ? body(double{}, p, q) : body(float{}, p, q); });
-  });
-}
-
 inline Layout layout_of(const Rows& rows) { return {rows.dims, rows.sizes, rows.strides}; }
 
 // Takes tiles of one side's gradient, at positions that count through all the pairs.

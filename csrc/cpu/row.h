@@ -11,6 +11,7 @@
 namespace torchreparam::cpu {
 
 using math::Doubles;
+using math::is_above_floor;
 using Mass = math::Mass<double>;
 using Faults = std::atomic<uint32_t>;
 
@@ -25,16 +26,6 @@ uint32_t scan_short(const RowScan& scan);
 uint32_t scan_distinct(const RowScan& scan);
 uint32_t differentiate_short(const RowGradient& job);
 uint32_t differentiate_distinct(const RowGradient& job);
-
-// Calls body(T{}, Form{}) with the working type and the form of the rows.
-template <class Body>
-void with_types(const Rows& rows, Body body) {
-  if (rows.dtype == DType::kFloat64) {
-    rows.is_logits ? body(double{}, math::Logits{}) : body(double{}, math::Weights{});
-  } else {
-    rows.is_logits ? body(float{}, math::Logits{}) : body(float{}, math::Weights{});
-  }
-}
 
 // `parallel_for`, at no cost where there is too little to share.
 template <class Body>
@@ -62,12 +53,6 @@ inline void fill_uniforms(const RowScan& scan, int64_t first, int64_t step, int 
   for (int i = 0; i < count; i += kLanes<Doubles>, counter += kLanes<Doubles> * step) {
     store(to + i, math::uniforms_at<Doubles>(key, counter).draw[0]);
   }
-}
-
-// Whether a draw's log-prob is above the floor, and so has a gradient.
-template <class Form>
-bool is_above_floor(double entry, const Mass& mass, double floor) {
-  return Form::kIsLogits || !(Form::weight(entry, mass.reference) < floor * mass.total);
 }
 
 template <class T, class Form>
@@ -157,14 +142,6 @@ class Row {
     amend(to);
     const int64_t extent = count, unit = 1;
     if (!direct) write_tile(result, target, dtype_, Layout(1, &extent, &unit), 0, count);
-  }
-
-  static math::RowTerms<V> terms(const Mass& mass, double of_log_probs, double of_entropy) {
-    const double log_total = math::log_total(mass);
-    using math::splat;
-    return {splat<V>(mass.reference), splat<V>(1 / mass.total),
-            splat<V>(log_total),      splat<V>(math::entropy(mass, log_total)),
-            splat<V>(of_log_probs),   splat<V>(of_entropy)};
   }
 
  private:

@@ -169,7 +169,7 @@ void differentiate_rows(const RowGradient& job, int64_t begin, int64_t end, Faul
       }
     }
     const double of_entropy = job.of_entropy ? static_cast<const T*>(job.of_entropy)[r] : 0;
-    const auto terms = row.terms(mass, of_log_probs, of_entropy);
+    const auto terms = math::row_terms<Vector<T>>(mass, of_log_probs, of_entropy);
     share(row.tiles(), kRowGrain / kTile, [&](int64_t first_tile, int64_t end_tile) {
       alignas(64) T hits[kTile];
       for (int64_t tile = first_tile; tile < end_tile; ++tile) {

@@ -16,12 +16,6 @@ inline constexpr int kTile = 512;
 // Tiles are processed in whole multiples of this, so their buffers are padded to one.
 inline constexpr int kPad = kLanes<math::Floats>;
 
-template <class T>
-inline constexpr DType kDType = sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat64;
-
-constexpr int64_t divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
-constexpr int64_t round_up(int64_t count, int64_t unit) { return divide_up(count, unit) * unit; }
-
 template <class V>
 TR_INLINE V load(const void* from) {
   V x;
@@ -37,10 +31,6 @@ TR_INLINE void store(void* to, V x) {
 TR_INLINE math::Doubles load_wide(const double* from) { return load<math::Doubles>(from); }
 TR_INLINE math::Doubles load_wide(const float* from) {
   return math::widen(load<Vector<float, kLanes<math::Doubles>>>(from));
-}
-
-inline char* advance(void* data, int64_t offset, DType dtype) {
-  return static_cast<char*>(data) + offset * size_of(dtype);
 }
 
 // Where each element of a box lies in one operand. Positions count through the box from its

@@ -16,6 +16,16 @@ constexpr int size_of(DType dtype) {
   return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
 }
 
+template <class T>
+inline constexpr DType kDType = sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat64;
+
+constexpr int64_t divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
+constexpr int64_t round_up(int64_t count, int64_t unit) { return divide_up(count, unit) * unit; }
+
+TR_INLINE char* advance(void* data, int64_t offset, DType dtype) {
+  return static_cast<char*>(data) + offset * size_of(dtype);
+}
+
 // An input with no data reads as zeros, and an output with no data is dropped. An output is
 // summed over each dimension in which its stride is 0.
 struct Operand {

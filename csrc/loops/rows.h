@@ -20,7 +20,7 @@ struct Rows {
   int64_t count;
   double floor;  // the least probability whose log is taken, if the rows are weights
 
-  int64_t classes() const { return sizes[0]; }
+  TR_INLINE int64_t classes() const { return sizes[0]; }
 
   int64_t offset(int64_t row) const {
     int64_t sum = 0;
@@ -35,7 +35,9 @@ struct Picks {
   int64_t draws, draw_step, row_step;
   bool distinct;  // without replacement: each is conditional on those before it
 
-  int64_t position(int64_t row, int64_t draw) const { return row * row_step + draw * draw_step; }
+  TR_INLINE int64_t position(int64_t row, int64_t draw) const {
+    return row * row_step + draw * draw_step;
+  }
 };
 
 // What a loop found wrong. It still ends, and touches no memory that it should not.
@@ -51,7 +53,7 @@ struct RowScan {
   void* entropy;
   math::Mass<double>* masses;  // for backward, where the loops ask to keep them
 
-  bool draws() const { return key || uniforms; }
+  TR_INLINE bool draws() const { return key || uniforms; }
 };
 
 struct RowGradient {
@@ -100,5 +102,27 @@ struct PairGradient {
   const void* upstream;
   SideGradient of_p, of_q;
 };
+
+// Calls body(T{}, Form{}) with the working type and the form of the rows.
+template <class Body>
+void with_types(const Rows& rows, Body body) {
+  if (rows.dtype == DType::kFloat64) {
+    rows.is_logits ? body(double{}, math::Logits{}) : body(double{}, math::Weights{});
+  } else {
+    rows.is_logits ? body(float{}, math::Logits{}) : body(float{}, math::Weights{});
+  }
+}
+
+// Calls body(T{}, P{}, Q{}) with the working type and the form of each side.
+template <class Body>
+void with_types(const RowPairs& pairs, Body body) {
+  const auto with_form = [](const Rows& rows, auto next) {
+    rows.is_logits ? next(math::Logits{}) : next(math::Weights{});
+  };
+  with_form(pairs.p, [&](auto p) {
+    with_form(pairs.q,
+              [&](auto q) { pairs.in_double() ? body(double{}, p, q) : body(float{}, p, q); });
+  });
+}
 
 }  // namespace torchreparam

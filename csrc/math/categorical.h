@@ -113,6 +113,19 @@ TR_INLINE V entropy(const Mass<V>& mass, V log_total) {
   return log_total - mass.moment / mass.total;
 }
 
+template <class V>
+TR_INLINE RowTerms<V> row_terms(const Mass<double>& mass, double of_log_probs, double of_entropy) {
+  const double log_sum = log_total(mass);
+  return {splat<V>(mass.reference),         splat<V>(1 / mass.total), splat<V>(log_sum),
+          splat<V>(entropy(mass, log_sum)), splat<V>(of_log_probs),   splat<V>(of_entropy)};
+}
+
+// Whether a draw's log-prob is above the floor, and so has a gradient.
+template <class Form>
+TR_INLINE bool is_above_floor(double entry, const Mass<double>& mass, double floor) {
+  return Form::kIsLogits || !(Form::weight(entry, mass.reference) < floor * mass.total);
+}
+
 // Two uniforms in (0, 1) for each lane's 64-bit counter. V holds doubles.
 template <class V>
 TR_INLINE Draws<V> uniforms_at(const Key& key, Bits<V> counter, uint32_t attempt = 0) {

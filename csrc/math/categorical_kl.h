@@ -64,4 +64,15 @@ struct ClassPair {
   }
 };
 
+template <class V>
+TR_INLINE SideTerms<V> side_terms(const Mass<double>& mass, double log_total) {
+  return {splat<V>(mass.reference), splat<V>(1 / mass.total), splat<V>(kLogRarest<V> + log_total)};
+}
+
+template <class V, class P, class Q>
+TR_INLINE ClassPair<V, P, Q> pair_of(const Divergence<double>& found) {
+  const double log_p = log_total(found.p), log_q = log_total(found.q);
+  return {side_terms<V>(found.p, log_p), side_terms<V>(found.q, log_q), splat<V>(log_p - log_q)};
+}
+
 }  // namespace torchreparam::math
