@@ -124,7 +124,8 @@ LANE_TYPES = {
     "scalar": LaneType(f"{HOST} 1", CXX, (*HOST_FLAGS, "-DSCALAR"), fused=True),
     "generic": LaneType("generic 4", CXX, flags_of("generic"), fused=not ON_X86),
     "generic-16": LaneType("generic 16", CXX, SIXTEEN),
-    "generic-16-sanitized": LaneType("generic 16", CXX, (*SIXTEEN, *SANITIZE, "-w")),
+    # GCC takes minutes over this one.
+    "generic-16-sanitized": LaneType("generic 16", "clang++", (*SIXTEEN, *SANITIZE)),
     "neon-gcc": neon("aarch64-linux-gnu-g++"),
     "neon-clang": neon("clang++", "--target=aarch64-linux-gnu"),
     "avx2-clang": LaneType("avx2 8", "clang++", flags_of("avx2"), AVX2_HOSTS),

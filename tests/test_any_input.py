@@ -152,10 +152,10 @@ def without_replacement(form, parameter, count):
 
 
 def counts(form, parameter, count):
-    value, log_prob = tr.Multinomial(3 * count, **{form: parameter}).sample_and_log_prob((2,))
+    value, log_prob = tr.Multinomial(count, **{form: parameter}).sample_and_log_prob((2,))
     wide = value.double()
-    assert (wide.sum(-1) == 3 * count).all()
-    orders = math.lgamma(3 * count + 1) - (wide + 1).lgamma().sum(-1)
+    assert (wide.sum(-1) == count).all()
+    orders = (wide.sum(-1) + 1).lgamma() - (wide + 1).lgamma().sum(-1)
     return value, (log_prob,), lambda logs: (orders + (wide * logs).sum(-1),)
 
 

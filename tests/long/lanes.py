@@ -19,7 +19,8 @@ def each_of(names):
     return pytest.mark.parametrize("lanes", [LANE_TYPES[name] for name in names], ids=names)
 
 
-each_other = each_of([name for name in LANE_TYPES if name not in ("own", "scalar")])
+# No loop has one lane, and the sanitized build stands for the generic 16.
+each_other = each_of([name for name in LANE_TYPES if name not in ("own", "scalar", "generic-16")])
 
 
 @each_of([name for name in LANE_TYPES if name not in test_math.USUAL])

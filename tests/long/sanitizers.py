@@ -23,5 +23,6 @@ def test_a_kernel_that_reads_one_element_too_many_is_stopped(native):
     result = subprocess.run(
         [sys.executable, "-c", ONE_PAST_THE_END], capture_output=True, text=True
     )
-    assert "AddressSanitizer: heap-buffer-overflow" in result.stderr
+    assert "ERROR: AddressSanitizer" in result.stderr
+    assert "0 bytes to the right of 4092-byte" in result.stderr.replace("after", "to the right of")
     assert "torchreparam::cpu" in result.stderr

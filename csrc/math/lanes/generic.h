@@ -32,7 +32,7 @@ TR_INLINE Product<Words> multiply_wide(Words words, uint32_t factor) {
 // Rounds twice on a CPU with no fused instruction, where `fma` is a slow library call.
 template <class V>
 TR_INLINE V multiply_add(V a, V b, V c) {
-#if defined(__FP_FAST_FMA) || defined(__ARM_FEATURE_FMA)
+#if defined(__FP_FAST_FMA) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
   return each_lane<V>([&](int lane) { return multiply_add(a[lane], b[lane], c[lane]); });
 #else
   return a * b + c;
