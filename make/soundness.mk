@@ -15,7 +15,8 @@ lanes accuracy large: $(INSTALLED)-test
 flat-memory: $(INSTALLED)-test
 	$(LONG)/flat_memory.py
 
-dieharder: $(INSTALLED)
+dieharder: $(INSTALLED)-test
+	$(BIN)/python -m pytest tests/long/dieharder_control.py
 	$(BIN)/python tools/dieharder.py $(ARGS)
 
 # Python is not built with the sanitizers, so their runtime is preloaded. It finds the C++ library's
