@@ -161,11 +161,23 @@ def test_a_saturated_cdf_has_no_gradient():
     assert [each.item() for each in torch.autograd.grad(found.sum(), parameters)] == [0, 0]
 
 
-def test_the_kernel_gives_a_masked_infinite_log_prob_no_gradient():
-    arguments = leaves(0, 1e30, 1e-15)
-    with tr.use_backend("native"):
-        found = tr.Normal(*arguments[1:]).log_prob(arguments[0])
-    assert [each.item() for each in torch.autograd.grad(found, arguments, T(0.0))] == [0, 0, 0]
+@pytest.mark.parametrize(
+    ("value", "loc", "name", "spread"),
+    [(0, 1e30, "scale", 1e-15), (math.inf, 1, "scale", 10), (0, 1, "log_scale", -200)],
+)
+def test_a_masked_infinite_log_prob_gets_no_gradient(backend, value, loc, name, spread):
+    arguments = leaves(value, loc, spread)
+    found = tr.Normal(arguments[1], **{name: arguments[2]}).log_prob(arguments[0])
+    masked = torch.autograd.grad(found, arguments, T(0.0), retain_graph=True)
+    assert [each.item() for each in masked] == [0, 0, 0]
+    assert [each.abs().item() for each in torch.autograd.grad(found, arguments[1:])] == [
+        math.inf
+    ] * 2
+
+
+def test_the_terms_of_a_subnormal_scales_gradient_cancel(backend):
+    (scale,) = leaves(1e-40)
+    assert torch.autograd.grad(tr.Normal(0.0, scale).log_prob(T(1e-40)), scale)[0] == 0
 
 
 @pytest.mark.skipif(

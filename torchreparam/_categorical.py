@@ -20,6 +20,7 @@ from torchreparam._arguments import (
 from torchreparam._ops import categorical as ops
 from torchreparam._ops.generator import source
 from torchreparam._ops.rows import Rows
+from torchreparam._protocol import validate_value
 
 _TorchCategorical = torch.distributions.Categorical
 _EMPTY = torch.Size()
@@ -189,6 +190,9 @@ class Categorical(_TorchCategorical):
         self._batch_shape, self._event_shape = state["batch_shape"], _EMPTY
         if state["validate_args"] is not None:
             self._validate_args = state["validate_args"]
+
+    def _validate_sample(self, value: Tensor) -> None:
+        validate_value(self, value, super()._validate_sample)
 
     def _new(self, *args: Any, **kwargs: Any) -> Tensor:
         return self._rows.tensor.new(*args, **kwargs)

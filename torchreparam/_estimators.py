@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.normal import displacement
+from torchreparam._torch_private import is_in_transform
 
 Baseline = float | Tensor | Callable[[Tensor], Tensor]
 
@@ -101,7 +102,7 @@ def _check_log_prob(name: str, log_prob: Tensor, cost: Tensor) -> None:
         torch.is_grad_enabled()
         and not log_prob.requires_grad
         and not torch.compiler.is_compiling()
-        and not torch._C._are_functorch_transforms_active()
+        and not is_in_transform()
         and torch.autograd.forward_ad.unpack_dual(log_prob).tangent is None
     ):
         warnings.warn(

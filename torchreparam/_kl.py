@@ -1,8 +1,10 @@
 """The KL rules, registered with torch's `kl_divergence`."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch import distributions as td
 
@@ -18,11 +20,30 @@ from torchreparam._normal import Normal
 from torchreparam._ops import kl as ops
 from torchreparam._ops.elementwise import Op
 from torchreparam._protocol import sum_events
+from torchreparam._torch_private import kl_rule, run_while_tracing
 
 #: The KL of these is known to be the rule below. A subclass may have registered its own.
 PLAIN_NORMALS = (Normal, td.Normal)
-#: By the exact types of p and q.
-RULES: dict[tuple[type, type], Callable[[Any, Any], Tensor]] = {}
+_FOUND_RULES = SimpleNamespace()
+
+
+def divergence(p: td.Distribution, q: td.Distribution) -> Tensor:
+    """torch's `kl_divergence`, in a form that compiles."""
+    if torch.compiler.is_compiling():
+        rule = getattr(_FOUND_RULES, _find_rule(type(p), type(q)))
+        if rule is not NotImplemented:
+            return rule(p, q)
+    return td.kl_divergence(p, q)
+
+
+@run_while_tracing
+def _find_rule(p: type, q: type) -> str:
+    """Dynamo can't trace torch's search, nor call a function that it was handed as a constant. So
+    this gives a name, under which it can read the rule."""
+    rule = kl_rule(p, q)
+    name = f"rule_{id(rule)}"
+    setattr(_FOUND_RULES, name, rule)
+    return name
 
 
 def kl_op(p_is_log: bool, q_is_log: bool) -> tuple[Op, int]:
@@ -61,13 +82,13 @@ def _independent_kl(p: td.Independent, q: td.Independent) -> Tensor:
         )
     if type(p_base) in PLAIN_NORMALS and type(q_base) in PLAIN_NORMALS:
         return _normal_kl(p_base, q_base, dims)
-    return sum_events(td.kl_divergence(p_base, q_base), dims)
+    return sum_events(divergence(p_base, q_base), dims)
 
 
 def register(ours: type, theirs: type, rule: Callable[[Any, Any], Tensor]) -> None:
     """For our class on either side, and on both, without which torch warns of an ambiguity."""
     for p, q in ((ours, ours), (ours, theirs), (theirs, ours)):
-        RULES[p, q] = td.register_kl(p, q)(rule)
+        td.register_kl(p, q)(rule)
 
 
 register(Normal, td.Normal, _normal_kl)

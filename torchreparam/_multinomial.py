@@ -22,6 +22,7 @@ from torchreparam._ops import counts as ops
 from torchreparam._ops.generator import source
 from torchreparam._ops.rows import Rows
 from torchreparam._ops.validate import holds, require
+from torchreparam._protocol import validate_value
 
 _TorchMultinomial = torch.distributions.Multinomial
 _EMPTY = torch.Size()
@@ -173,7 +174,7 @@ class Multinomial(_TorchMultinomial):
             # Counts that the dtype has rounded may sum to a little more than `total_count`.
             shrink = 1 - torch.finfo(value.dtype).eps / 2
             value = value.detach().to(self._held().widest) * shrink
-        super()._validate_sample(value)
+        validate_value(self, value, super()._validate_sample)
 
     def _held(self) -> Rows:
         if type(self).logits is not Multinomial.logits:

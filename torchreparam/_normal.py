@@ -22,6 +22,7 @@ from torchreparam._fused import EMPTY, Fused
 from torchreparam._ops import normal as ops
 from torchreparam._ops import normal_tails, validate
 from torchreparam._ops.elementwise import Op, Spread, working_dtype
+from torchreparam._protocol import validate_value
 
 _TorchNormal = torch.distributions.Normal
 _PICKLE_FORMAT = 1
@@ -227,7 +228,7 @@ class Normal(Fused, _TorchNormal):
             or (self._batch_shape and not broadcastable(value.shape, self._batch_shape))
             or not validate.all_inside((value,), (validate.REAL,), "value must not be NaN")
         ):
-            super()._validate_sample(value)
+            validate_value(self, value, super()._validate_sample)
 
     def _check_scale_for_sample(self) -> None:
         _, spread, is_log = self._held()

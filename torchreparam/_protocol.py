@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from torchreparam._arguments import broadcastable
+from torchreparam._ops import validate
 from torchreparam._ops.generator import check_generator
 from torchreparam._ops.normal import displacement
 
@@ -59,6 +61,22 @@ def draw_then_score(
     # What is left here comes from parameters that a transform or a module holds out of our reach.
     score = frozen.log_prob(value.detach())
     return value, log_prob - displacement(score)
+
+
+def validate_value(distribution: Distribution, value: Tensor, check: Callable[..., None]) -> None:
+    """`check`, which is torch's `_validate_sample`. That branches on the values, so where there are
+    none the program gets an assertion in its place."""
+    if not (isinstance(value, Tensor) and validate.is_abstract(value)):
+        return check(value)
+    batch, event = distribution.batch_shape, distribution.event_shape
+    if value.shape[value.dim() - len(event) :] != event or not broadcastable(
+        value.shape, batch + event
+    ):
+        raise ValueError(
+            f"value of shape {value.shape} does not fit batch_shape {batch} and event_shape {event}"
+        )
+    support: Any = distribution.support
+    validate.holds(support.check(value), "value must lie within the distribution's support")
 
 
 def overrides(instance: object, cls: type, *methods: str) -> bool:

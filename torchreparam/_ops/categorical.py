@@ -9,6 +9,7 @@ from torch import Tensor
 from torchreparam._ops.dispatch import kernels_for
 from torchreparam._ops.fallback import FORMULAS
 from torchreparam._ops.generator import check_generator
+from torchreparam._ops.keyed import key_for
 from torchreparam._ops.rows import Rows, entropy_of
 from torchreparam._ops.validate import require
 
@@ -30,15 +31,25 @@ def draw(
     if kernels is not None:
         return kernels.draw_classes(rows.tensor, request, shape, generator)
     constant = Rows(rows.tensor.detach(), rows.is_logits)
-    constant.require_drawable()
-    if request & DISTINCT:
-        index = _race(constant, rows.uniforms(rows.tensor.shape, generator), shape[-1])
-    else:
-        index = classes_at(constant, request, rows.uniforms(tuple(shape), generator))
+    index = _classes(constant, request, shape, generator)
     if not request & (LOG_PROB | ENTROPY):
         return (index,)
     # The caller may edit the classes that it gets, so backward has its own.
     return index.clone(), *categorical(request, index, rows.tensor)
+
+
+def _classes(
+    rows: Rows, request: int, shape: Sequence[int], generator: torch.Generator | None
+) -> Tensor:
+    key = key_for(rows.tensor, generator)
+    if key is not None:
+        # The kernel that draws without replacement always scores too.
+        asked = request if request & DISTINCT else request & (LOGITS | DRAWS_LAST)
+        return torch.ops.torchreparam.classes(key, rows.tensor, asked, shape)
+    rows.require_drawable()
+    if request & DISTINCT:
+        return _race(rows, rows.uniforms(rows.tensor.shape, generator), shape[-1])
+    return classes_at(rows, request, rows.uniforms(tuple(shape), generator))
 
 
 def score(rows: Rows, request: int, value: Tensor | None) -> Sequence[Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchreparam._ops.dispatch import kernels_for
 from torchreparam._ops.fallback import FORMULAS
 from torchreparam._ops.generator import check_generator, source
+from torchreparam._ops.keyed import key_for
 from torchreparam._ops.rows import Rows, entropy_of
 
 MAX_TOTAL = 2**53  # up to here, float64 holds every count
@@ -20,9 +21,14 @@ def draw(rows: Rows, totals: Tensor, generator: torch.Generator | None) -> Tenso
     kernels = kernels_for(rows.tensor, totals, dims=totals.dim() + 1)
     if kernels is not None:
         return kernels.draw_counts(*rows, totals, generator)
+    key = key_for(rows.tensor, generator)
+    if key is not None:
+        return torch.ops.torchreparam.counts(key, *rows, totals)
     rows.require_drawable()
-    # The trials go down a binary tree over the classes, which takes log(classes) calls.
     classes = rows.tensor.shape[-1]
+    if totals.is_meta:  # where torch has no `binomial`
+        return totals.new_empty((*totals.shape, classes), dtype=rows.widest)
+    # The trials go down a binary tree over the classes, which takes log(classes) calls.
     level, pairs = rows.weights(rows.widest), []
     while level.shape[-1] > 1:
         width = level.shape[-1]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchreparam._ops.dispatch import kernels_for
 from torchreparam._ops.fallback import FORMULAS
 from torchreparam._ops.generator import check_generator
-from torchreparam._ops.noise import standard_normal
+from torchreparam._ops.noise import standard_normals
 
 
 class Spread(NamedTuple):
@@ -107,7 +107,7 @@ class Op:
         kernels = kernels_for(*arguments, dims=len(shape))
         if kernels is not None:
             return getattr(kernels, self.name)(arguments, logs, shape, dtype, event_dims, generator)
-        noise = self._noise(arguments, shape, dtype, generator)
+        (noise,) = self._noises([Member(arguments, logs, shape, event_dims)], dtype, generator)
         return self.plain(logs, shape, dtype, event_dims, noise, *arguments)
 
     def over(
@@ -124,8 +124,8 @@ class Op:
             rest = [member[1:] for member in members]
             return kernels.run_members(self.name, tensors, rest, dtype, generator)
         values, terms = [], []
-        for arguments, logs, shape, event_dims in members:
-            noise = self._noise(arguments, shape, dtype, generator)
+        noises = self._noises(members, dtype, generator)
+        for (arguments, logs, shape, event_dims), noise in zip(members, noises, strict=True):
             working = working_dtype(dtype, arguments)
             outputs = self.plain(logs, shape, working, event_dims, noise, *arguments)
             if self.summed is not None:
@@ -135,17 +135,14 @@ class Op:
             values.append(torch.stack(terms).sum(0))
         return [each.to(dtype) for each in values]
 
-    def _noise(
-        self,
-        arguments: Sequence[Tensor],
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        generator: torch.Generator | None,
-    ) -> Tensor | None:
+    def _noises(
+        self, members: Sequence[Member], dtype: torch.dtype, generator: torch.Generator | None
+    ) -> Sequence[Tensor | None]:
         if not self.draws:
-            return None
-        like = next((each for each in arguments if not each.is_cpu), arguments[0])
-        return standard_normal(shape, working_dtype(dtype, arguments), like, generator)
+            return [None] * len(members)
+        tensors = [tensor for member in members for tensor in member.arguments]
+        shapes = [member.shape for member in members]
+        return standard_normals(shapes, working_dtype(dtype, tensors), tensors, generator)
 
     def plain(
         self,

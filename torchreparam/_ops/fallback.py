@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchreparam._torch_private import outside_transforms
+
 #: By the kernel's name: a function from its constants and its tensors to its outputs.
 FORMULAS: dict[str, Callable[..., Sequence[Tensor]]] = {}
 
@@ -24,7 +26,7 @@ def differentiate(
     """The gradient of each argument that is needed, given those of the outputs."""
     create_graph = torch.is_grad_enabled()
     # The forward pass ran outside any torch.func transform, so its rerun does too.
-    with torch.enable_grad(), torch._C._DisableFuncTorch():
+    with torch.enable_grad(), outside_transforms():
         # Differentiating to aliases keeps an argument made from another from counting twice.
         aliases = [argument.view_as(argument) for argument in arguments]
         outputs = FORMULAS[name](*constants, *aliases)

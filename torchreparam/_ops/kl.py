@@ -6,16 +6,17 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.elementwise import Op, Spread
-from torchreparam._ops.normal import displacement
+from torchreparam._ops.normal import displacement, z_score
 
 
 def normal_kl_of_scales(p_loc: Tensor, p: Spread, q_loc: Tensor, q: Spread) -> tuple[Tensor]:
     log_ratio = log_of_ratio(p.tensor, q.tensor, p.tensor - q.tensor)
-    return (_kl(q.standardize(p_loc, q_loc), log_ratio),)
+    return (_kl(z_score(p_loc, q_loc, q, q.log_scale()), log_ratio),)
 
 
 def normal_kl_of_logs(p_loc: Tensor, p: Spread, q_loc: Tensor, q: Spread) -> tuple[Tensor]:
-    return (_kl(q.standardize(p_loc, q_loc), p.log_scale() - q.log_scale()),)
+    q_log_scale = q.log_scale()
+    return (_kl(z_score(p_loc, q_loc, q, q_log_scale), p.log_scale() - q_log_scale),)
 
 
 def log_of_ratio(a: Tensor, b: Tensor, difference: Tensor) -> Tensor:

@@ -20,7 +20,8 @@ def normal_rsample(noise: Tensor, loc: Tensor, spread: Spread) -> tuple[Tensor]:
 
 
 def normal_log_prob(value: Tensor, loc: Tensor, spread: Spread) -> tuple[Tensor]:
-    return (log_density(spread.standardize(value, loc), spread.log_scale()),)
+    log_scale = spread.log_scale()
+    return (log_density(z_score(value, loc, spread, log_scale), log_scale),)
 
 
 def normal_rsample_and_log_prob(
@@ -45,6 +46,21 @@ def normal_path_only(noise: Tensor, loc: Tensor, spread: Spread) -> tuple[Tensor
 
 def normal_entropy(spread: Spread) -> tuple[Tensor]:
     return (spread.log_scale() + (0.5 + LOG_ROOT_TWO_PI),)
+
+
+def z_score(value: Tensor, loc: Tensor, spread: Spread, log_scale: Tensor) -> Tensor:
+    """`(value - loc) / scale`, for a result that squares it.
+
+    No factor in its derivatives is infinite, so an element that is masked out gets a gradient of 0
+    and not 0 * inf. Where z is infinite, two factors of the largest number overflow in its place.
+    The scale's gradient goes through the caller's `log_scale`, so that its terms cancel before they
+    are divided by the scale.
+    """
+    still, largest = spread.detach(), torch.finfo(value.dtype).max
+    z = still.standardize(value.detach(), loc.detach())
+    shift = still.divide(displacement(value) - displacement(loc))
+    moved = z.clamp(-largest, largest) + torch.where(z.isinf(), shift * largest, shift)
+    return moved * torch.exp(-displacement(log_scale))
 
 
 def restandardize(noise: Tensor, shift: Tensor, spread: Spread) -> Tensor:

@@ -13,7 +13,13 @@ from torch.nn.functional import logsigmoid
 
 from torchreparam._ops.elementwise import Op, Spread
 from torchreparam._ops.kl import log_of_ratio
-from torchreparam._ops.normal import displacement, log_density, normal_rsample, restandardize
+from torchreparam._ops.normal import (
+    displacement,
+    log_density,
+    normal_log_prob,
+    normal_rsample,
+    restandardize,
+)
 
 
 def squash(u: Tensor, low: Tensor, high: Tensor) -> Tensor:
@@ -70,7 +76,7 @@ def tanh_normal_log_prob(
     below, above = value - low, high - value
     u = log_of_ratio(below, above, value * 2 - (low + high)) * 0.5
     log_slope = below.log() + (above / (high - low) * 2).log()
-    return (log_density(spread.divide(u - loc), spread.log_scale()) - log_slope,)
+    return (normal_log_prob(u, loc, spread)[0] - log_slope,)
 
 
 def _log_slope(u: Tensor, width: Tensor) -> Tensor:

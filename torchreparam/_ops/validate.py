@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.dispatch import kernels_for
+from torchreparam._torch_private import all_true, assert_later, has_no_values
 
 # As `Domain` in csrc/math/formulas.h. None holds NaN, and all hold +inf.
 REAL, NON_NEGATIVE, POSITIVE, LOG_OF_POSITIVE = range(4)
@@ -35,7 +36,7 @@ def inside(tensor: Tensor, domain: int) -> Tensor:
 def require_non_negative(scale: Tensor, message: str) -> None:
     """Raises RuntimeError unless `scale >= 0`, with no wait for a device."""
     if not scale.is_cpu:
-        torch._assert_async(torch._is_all_true(scale >= 0), message)
+        assert_later(all_true(scale >= 0), message)
     elif not all_inside((scale,), (NON_NEGATIVE,), message):
         raise RuntimeError(message)
 
@@ -43,22 +44,21 @@ def require_non_negative(scale: Tensor, message: str) -> None:
 def require(condition: Tensor, message: str) -> None:
     """The same, unless all of `condition` is true."""
     if not condition.is_cpu:
-        torch._assert_async(torch._is_all_true(condition), message)
+        assert_later(all_true(condition), message)
     elif not holds(condition, message):
         raise RuntimeError(message)
 
 
 def holds(condition: Tensor, message: str) -> bool:
     """Whether all of `condition` is true. With no values to look at, as `all_inside`."""
-    verdict = torch._is_all_true(condition)
-    if not _is_abstract(condition):
+    verdict = all_true(condition)
+    if not is_abstract(condition):
         return bool(verdict)
-    torch._assert_async(verdict, message)
+    assert_later(verdict, message)
     return True
 
 
-def _is_abstract(tensor: Tensor) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or tensor.is_meta:
-        return True
-    modes = torch._C._TorchDispatchModeKey
-    return any(torch._C._get_dispatch_mode(key) is not None for key in (modes.FAKE, modes.PROXY))
+def is_abstract(tensor: Tensor) -> bool:
+    """Whether there are no values to look at, or none that a recorded program may depend on."""
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return is_traced or tensor.is_meta or has_no_values()

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch import distributions as td
 
 from torchreparam._independent import Independent
-from torchreparam._kl import PLAIN_NORMALS, RULES, kl_op
+from torchreparam._kl import PLAIN_NORMALS, divergence, kl_op
 from torchreparam._ops.elementwise import Member
 from torchreparam.nn._joint import Joint
 from torchreparam.nn._members import (
@@ -35,9 +35,7 @@ def kl_divergence(p: Any, q: Any) -> Tensor:
         return _joint_kl(p, q)
     if isinstance(q, Joint):
         raise TypeError("q is a Joint, so p must be one too")
-    p, q = distribution_of("p", p), distribution_of("q", q)
-    # Straight to our own rules where they are sure to apply: Dynamo can't trace torch's search.
-    return RULES.get((type(p), type(q)), td.kl_divergence)(p, q)
+    return divergence(distribution_of("p", p), distribution_of("q", q))
 
 
 def _joint_kl(joint: Joint, prior: Any) -> Tensor:
@@ -82,7 +80,7 @@ def _member_kl(*pair: Any) -> Tensor:
         q = _as_multivariate(q, shape_of(p))
     elif isinstance(q, full) and type(p) in PLAIN_NORMALS:
         p = _as_multivariate(p, shape_of(p))
-    return td.kl_divergence(p, q)
+    return divergence(p, q)
 
 
 def _as_multivariate(normal: td.Normal, shape: torch.Size) -> td.MultivariateNormal:

@@ -1,0 +1,75 @@
+"""All that the package takes from torch beyond its public API.
+
+tests/test_torch_private.py pins the behaviour of each. The functions are wrapped below. The rest
+are used where they are needed:
+
+- Tensors: `_version`, `_base`.
+- `Distribution`, for subclasses: `_batch_shape`, `_event_shape`, `_validate_args`,
+  `_validate_sample`, `_get_checked_instance`; a Categorical's `_param`, `_num_events` and `_new`;
+  a Multinomial's `_categorical`.
+- `nn.Module`: `_modules`, `_parameters`, `_forward_hooks`, `_forward_pre_hooks`, `_apply`,
+  `_load_from_state_dict`, `_version`, and a `state_dict`'s `_metadata`.
+- The build: `cpp_extension.TORCH_LIB_PATH`, and the variable `TORCH_NO_COMPILER_WRAPPER`.
+- C++, where the compiler checks the names but not their meaning. In csrc/ops/served.h: the
+  dispatch keys of an ordinary tensor, those that a tracer or a transform sets, and that forward AD
+  has level 0 alone (`_fw_grad`). In csrc/ops/fallback.h: that the autograd engine carries a
+  `python_error` back to the caller.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def run_while_tracing(function: _Function) -> _Function:
+    """Dynamo calls the function, and takes its result for a constant.
+
+    `torch.compiler.assume_constant_result` sets the same mark, but imports Dynamo to do it.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def kl_rule(p: type, q: type) -> Any:
+    """What `kl_divergence` would call, or `NotImplemented`."""
+    return torch.distributions.kl._dispatch_kl(p, q)
+
+
+def all_true(condition: Tensor) -> Tensor:
+    """`condition.all()`, but under vmap it spans the batch, so that `bool` can read it."""
+    return torch._is_all_true(condition)
+
+
+def assert_later(verdict: Tensor, message: str) -> None:
+    """An op that raises RuntimeError when it runs. It does not wait for a device."""
+    torch._assert_async(verdict, message)
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    """A block that `torch.func` does not see."""
+    return torch._C._DisableFuncTorch()
+
+
+def is_in_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_in_dispatch_mode() -> bool:
+    """Of the caller's. The modes under which Dynamo works don't count."""
+    return not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack() > 0
+
+
+def has_no_values() -> bool:
+    """Whether ops are faked or recorded, as by `FakeTensorMode` and `make_fx`."""
+    modes = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (modes.FAKE, modes.PROXY))
+
+
+def dispatches_in_python(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that implements each op itself, and so knows none of ours."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
