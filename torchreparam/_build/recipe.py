@@ -36,22 +36,26 @@ class Recipe(NamedTuple):
     sources: tuple[str, ...]  # Relative to `root`.
     flags: tuple[str, ...]
 
-    def key(self, compiler: Path) -> str:
+    def key(self, compiler: Path | None) -> str:
         """The name, and a digest of all that decides the library's contents. Runs no program."""
-        program = compiler.resolve()
-        status = program.stat()
         files = sorted(path for path in self.root.rglob("*") if path.is_file())
         facts = (
             (self.sources, self.flags),
             [(str(path.relative_to(self.root)), digest(path.read_bytes())) for path in files],
             digest(CHILD_SCRIPT.read_bytes()),
-            # Whole seconds, for container images keep no more.
-            (str(program), status.st_size, int(status.st_mtime)),
+            compiler and _identity(compiler),
             (sys.version, EXTENSION_SUFFIXES[0]),
             (str(torch.__version__), torch.version.git_version, torch.version.cuda),
             torch.compiled_with_cxx11_abi(),
         )
         return f"{self.name}-{digest(repr(facts).encode())}"
+
+
+def _identity(compiler: Path) -> tuple[str, int, int]:
+    program = compiler.resolve()
+    status = program.stat()
+    # Whole seconds, for container images keep no more.
+    return str(program), status.st_size, int(status.st_mtime)
 
 
 def digest(data: bytes) -> str:
