@@ -1,12 +1,13 @@
-"""Load an extension from the cache, and have it built on a miss."""
+"""Load an extension from the package or the cache, and have it built on a miss."""
 
+import contextlib
 import importlib.util
 from pathlib import Path
 from types import ModuleType
 
-from . import cache
+from . import cache, prebuilt
 from .errors import BuildError
-from .recipe import Recipe
+from .recipe import Recipe, cpu_recipe
 from .toolchain import find_compiler
 
 
@@ -15,6 +16,27 @@ def load(recipe: Recipe, *, retry: bool = False) -> ModuleType:
 
     A recent failure of the same build is raised again at once, unless `retry` is set.
     """
+    if library := prebuilt.find(recipe):
+        with contextlib.suppress(BuildError):  # as where the system's libraries are older
+            return _import(recipe.name, library)
+    try:
+        return _load_or_build(recipe, retry)
+    except BuildError as error:
+        if not prebuilt.exists():
+            raise
+        raise BuildError(
+            "The kernels that were built at install time don't fit this torch, Python or machine: "
+            f"install again, or let them be built now. {error}"
+        ) from error
+
+
+def prebuild() -> None:
+    """Build the kernels into this copy of the package. setup.py calls it."""
+    recipe = cpu_recipe()
+    prebuilt.store(recipe, Path(str(_load_or_build(recipe, retry=True).__file__)))
+
+
+def _load_or_build(recipe: Recipe, retry: bool) -> ModuleType:
     try:
         compiler = find_compiler()
         key = recipe.key(compiler)
