@@ -1,6 +1,6 @@
 """Small models that between them call every public method, for the tests of whole-program tools.
 
-Each takes `x` of shape (n, 8) and returns a tuple of tensors. Validation is on, as it is by default.
+Each takes `x` of shape (n, 8) and returns a tuple of tensors. Validation is on.
 """
 
 import torch
@@ -40,9 +40,7 @@ def tanh_normal(a, b):
 def independent(a, b):
     q = tr.Independent(tr.Normal(a, b.exp(), **CHECKED), 1)
     bounded = tr.Independent(tr.TanhNormal(a, 0.5, high=b.exp(), **CHECKED), 1)
-    over_torch = tr.Independent(td.Gumbel(a, b.exp(), validate_args=False), 1)
-    drawn = *bounded.rsample_and_log_prob(), *over_torch.rsample_and_log_prob(path_only=True)
-    return *four_draws(q), q.log_prob(b), q.entropy(), *drawn
+    return *four_draws(q), q.log_prob(b), q.entropy(), *bounded.rsample_and_log_prob()
 
 
 def kl(a, b):
@@ -85,6 +83,11 @@ def inside_torchs(a, b):
     mixture = td.MixtureSameFamily(tr.Categorical(logits=b), q, validate_args=False)
     moved = td.TransformedDistribution(q, [td.AffineTransform(1.0, 2.0)], validate_args=False)
     return mixture.log_prob(a[:, 0]), moved.log_prob(moved.rsample())
+
+
+def over_torchs(a, b):
+    q = tr.Independent(td.Gumbel(a, b.exp(), validate_args=False), 1)
+    return q.rsample_and_log_prob(path_only=True)
 
 
 class Function(torch.nn.Module):
@@ -154,6 +157,7 @@ FUNCTIONS = [
     counts,
     estimators,
     inside_torchs,
+    over_torchs,
 ]
 PROGRAMS = {each.__name__: lambda each=each: Function(each) for each in FUNCTIONS}
 PROGRAMS |= {"modules": Modules, "joints": Joints}

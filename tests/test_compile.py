@@ -1,10 +1,18 @@
-"""`torch.compile(fullgraph=True)`, which raises at any graph break."""
+"""`torch.compile(fullgraph=True)`, which raises at any graph break, and the ops that it calls."""
+
+import subprocess
+import sys
 
 import pytest
 import torch
 from programs import PROGRAMS, example, results
+from torch.testing import assert_close
+
+import torchreparam as tr
+from torchreparam._ops.categorical import DISTINCT, DRAWS_LAST, LOG_PROB, LOGITS
 
 every_program = pytest.mark.parametrize("name", PROGRAMS)
+slow = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
@@ -12,12 +20,152 @@ def fresh_compiler(native):
     torch.compiler.reset()
 
 
+def traced(function, **options):
+    return torch.compile(function, fullgraph=True, backend="aot_eager", **options)
+
+
 @every_program
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_one_graph_gives_eagers_draws_and_gradients(name, dynamic):
+@pytest.mark.parametrize(
+    ("mode", "dynamic"),
+    [
+        ("native", True),
+        pytest.param("native", False, marks=slow),
+        pytest.param("torch", True, marks=slow),
+    ],
+)
+def test_one_graph_gives_eagers_draws_and_gradients(name, mode, dynamic):
     program = PROGRAMS[name]().double()
-    compiled = torch.compile(program, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    compiled = traced(program, dynamic=dynamic)
     for rows in (5, 7) if dynamic else (5,):
-        x = example(rows)
-        with torch.compiler.set_stance("default" if rows == 5 else "fail_on_recompile"):
-            torch.testing.assert_close(results(compiled, program, x), results(program, program, x))
+        x, stance = example(rows), "default" if rows == 5 else "fail_on_recompile"
+        with tr.use_backend(mode), torch.compiler.set_stance(stance):
+            assert_close(results(compiled, program, x), results(program, program, x))
+
+
+@slow
+@every_program
+def test_inductor_gives_eagers_draws_and_gradients(name):
+    program, x = PROGRAMS[name]().double(), example(5)
+    # Otherwise Inductor draws the key from a stream of its own.
+    compiled = torch.compile(program, fullgraph=True, options={"fallback_random": True})
+    assert_close(results(compiled, program, x), results(program, program, x))
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=slow)])
+def test_two_draws_in_one_graph_differ_and_so_do_two_calls(compiler):
+    @torch.compile(fullgraph=True, backend=compiler)
+    def pairs(x):
+        families = tr.Normal(x, 1.0), tr.Categorical(logits=x), tr.Multinomial(99, logits=x)
+        return [(q.sample(), q.sample()) for q in families], x * 2
+
+    x = torch.zeros(64, 64, requires_grad=True)
+    for (first, second), (later, _) in zip(pairs(x)[0], pairs(x)[0], strict=True):
+        assert (first != second).float().mean() > 0.6
+        assert (first != later).float().mean() > 0.6
+
+
+def test_a_moving_average_moves():
+    baseline, log_prob = tr.nn.MovingAverage(0.5), torch.zeros((), requires_grad=True)
+    loss = traced(lambda cost: tr.reinforce(cost, log_prob, baseline=baseline))
+    slopes = [torch.autograd.grad(loss(cost), log_prob)[0] for cost in torch.tensor([6.0, 3, 0])]
+    assert_close(torch.stack(slopes), torch.tensor([6.0 - 0, 3 - 6, 0 - 4]))
+
+
+def test_an_entropy_whose_size_depends_on_the_total_counts():
+    def entropy(totals, logits):
+        return tr.Multinomial(totals, logits=logits).entropy()
+
+    compiled, logits = traced(entropy), torch.randn(2, 3)
+    for totals in torch.tensor([[3, 5], [9, 0]]):
+        assert_close(compiled(totals, logits), entropy(totals, logits))
+
+
+def test_distributions_that_were_built_outside_see_optimizer_steps():
+    loc = torch.zeros(3, requires_grad=True)
+    q, policy = tr.Normal(loc, log_scale=loc), tr.Categorical(logits=torch.randn(3))
+
+    def step():
+        return q.log_prob(torch.ones(3)) + policy.entropy()
+
+    compiled = traced(step)
+    for _ in range(2):
+        assert_close(compiled(), step())
+        with torch.no_grad():
+            loc += 0.5
+
+
+def test_validation_still_raises():
+    entropy = traced(lambda scale: tr.Normal(0.0, scale, validate_args=True).entropy())
+    entropy(torch.ones(2))
+    with pytest.raises(RuntimeError, match="scale must be positive"):
+        entropy(-torch.ones(2))
+
+
+def test_a_change_of_mode_compiles_again():
+    def draw(loc):
+        return tr.Normal(loc, 1.0).rsample()
+
+    compiled, module, loc = traced(draw), torch.nn.Module(), example()
+    for mode in ("native", "torch", "native"):
+        with tr.use_backend(mode):
+            found, eager = (results(lambda x, f=f: [f(x)], module, loc) for f in (compiled, draw))
+        assert_close(found, eager)
+
+
+FIRST_CALL = """
+import torch, torchreparam as tr
+draw = lambda loc: tr.Normal(loc, 1.0).rsample()
+torch.manual_seed(0)
+first = torch.compile(draw, fullgraph=True, backend="aot_eager")(torch.zeros(9))
+torch.manual_seed(0)
+torch.testing.assert_close(first, draw(torch.zeros(9)))
+print(tr.backend())
+"""
+
+
+@pytest.mark.parametrize("cache", ["warm", "no compiler", pytest.param("cold", marks=slow)])
+def test_the_first_call_ever_may_be_compiled(cache, tmp_path, monkeypatch):
+    expected = "torch" if cache == "no compiler" else tr.backend()
+    monkeypatch.setenv("TORCHREPARAM_BACKEND", "auto")
+    if cache != "warm":
+        monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    if cache == "no compiler":
+        monkeypatch.setenv("CXX", str(tmp_path / "missing"))
+    run = subprocess.run([sys.executable, "-c", FIRST_CALL], capture_output=True, text=True)
+    assert run.stdout.strip() == expected, run.stderr
+    assert ("building the kernels" in run.stderr) == (cache == "cold")
+
+
+KEY = torch.tensor([1, 2, 3, 2**32 - 1])
+ROWS = torch.arange(1.0, 16).view(5, 3).T  # not contiguous
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments"),
+    [
+        ("noise", ([3, 70], False)),
+        ("noise", ([], True)),
+        ("noise", ([0, 2], False)),
+        ("classes", (ROWS, LOGITS, [4, 3])),
+        ("classes", (ROWS.half(), DRAWS_LAST, [3, 9])),
+        ("classes", (ROWS.clone().requires_grad_(), DRAWS_LAST | DISTINCT | LOG_PROB, [3, 2])),
+        ("counts", (ROWS, True, torch.tensor([[1, 20, 300]]).expand(2, 3))),
+    ],
+)
+def test_opcheck(op, arguments):
+    verdicts = torch.library.opcheck(getattr(torch.ops.torchreparam, op).default, (KEY, *arguments))
+    assert set(verdicts.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("counted", [False, True])
+def test_vmap_gives_each_example_draws_from_its_own_rows(counted):
+    sure = torch.randint(5, (6, 2))  # the one class with any weight
+
+    def draw(weights):
+        if counted:
+            return tr.Multinomial(7, weights).sample((3,)).argmax(-1)
+        return tr.Categorical(weights).sample((3,))
+
+    weights = torch.nn.functional.one_hot(sure, 5).float().movedim(0, 1)
+    found = torch.func.vmap(draw, in_dims=1, randomness="different")(weights)
+    assert found.equal(sure[:, None].expand(6, 3, 2))

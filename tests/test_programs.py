@@ -7,6 +7,7 @@ import torch
 from programs import PROGRAMS, counts, example, results, seeded, total
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import torchreparam as tr
 
@@ -119,6 +120,32 @@ def test_the_meta_device_gives_shapes_and_dtypes(program, x):
     found, _ = results(program.to("meta"), program, x.detach().to("meta").requires_grad_())
     assert all(each.is_meta for each in found)
     assert [(t.shape, t.dtype) for t in found] == [(t.shape, t.dtype) for t in outputs]
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_a_tensor_subclass(program, x):
+    found = seeded(program, x.as_subclass(Tagged))
+    assert any(type(each) is Tagged for each in found)
+    assert_close([each.as_subclass(torch.Tensor) for each in found], seeded(program, x))
+
+
+def test_a_dispatch_mode(program, x):
+    with FlopCounterMode(display=False):
+        found = seeded(program, x)
+    with tr.use_backend("torch"):
+        assert_close(found, seeded(program, x))
+
+
+@pytest.mark.parametrize(("batch", "draws"), [(15, 0), (15, 1), (16, 0), (0, 16), (0, 17), (17, 2)])
+def test_draws_around_the_most_dimensions_that_the_kernels_take(batch, draws):
+    sure, shape = torch.tensor([0.0, 1.0]).view(*[1] * batch, 2), [1] * draws
+    assert tr.Categorical(sure).sample(shape).equal(torch.ones([1] * (batch + draws)).long())
+    assert tr.Multinomial(3, sure).sample(shape).flatten().tolist() == [0, 3]
+    assert tr.multinomial(sure).indices.item() == 1
+    assert tr.Normal(sure, 1.0).rsample(shape).dim() == draws + batch + 1
 
 
 def test_python_threads_with_a_generator_each():

@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -89,11 +88,3 @@ def as_shape(name: str, shape: Sequence[int]) -> torch.Size:
         if extent < 0:
             raise RuntimeError(f"{name} must not be negative, but got {tuple(size)}")
     return size
-
-
-def check_format(name: str, state: dict[str, Any], readable: int) -> None:
-    if state.get("format") != readable:
-        raise ValueError(
-            f"this {name} was saved in format {state.get('format')!r}, and this version of "
-            f"torchreparam reads format {readable}: upgrade torchreparam"
-        )

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.overrides import is_tensor_like
 
+from torchreparam import _pickling
 from torchreparam._arguments import (
     FLOATS,
     as_shape,
-    check_format,
     check_same_device,
     common_shape,
     floating,
@@ -24,7 +24,6 @@ from torchreparam._protocol import validate_value
 
 _TorchCategorical = torch.distributions.Categorical
 _EMPTY = torch.Size()
-_PICKLE_FORMAT = 1
 
 
 class Categorical(_TorchCategorical):
@@ -166,30 +165,18 @@ class Categorical(_TorchCategorical):
         return f"{type(self).__name__}({self._rows.name}: {self.param_shape})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """The arguments, and under "attributes" whatever a subclass or a caller has added."""
-        rows = self._stored()
         own = ("_rows", "_public", "_version", "_other", "_num_events", "_event_shape")
-        attributes = {name: each for name, each in self.__dict__.items() if name not in own}
-        return {
-            "format": _PICKLE_FORMAT,
-            rows.name: rows.tensor,
-            "normalized": self._public,
-            "batch_shape": attributes.pop("_batch_shape"),
-            "validate_args": attributes.pop("_validate_args", None),
-            "attributes": attributes,
-        }
+        return _pickling.state_of(self, self._saved_rows(), own)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_format("Categorical", state, _PICKLE_FORMAT)
-        self._restore(state)
-        self.__dict__.update(state["attributes"])
-
-    def _restore(self, state: dict[str, Any]) -> None:
+        _pickling.restore(self, "Categorical", state)
         is_logits = "logits" in state
         self._hold(Rows(state["logits" if is_logits else "probs"], is_logits), state["normalized"])
-        self._batch_shape, self._event_shape = state["batch_shape"], _EMPTY
-        if state["validate_args"] is not None:
-            self._validate_args = state["validate_args"]
+        self._event_shape = _EMPTY
+
+    def _saved_rows(self) -> dict[str, Any]:
+        rows = self._stored()
+        return {rows.name: rows.tensor, "normalized": self._public}
 
     def _validate_sample(self, value: Tensor) -> None:
         validate_value(self, value, super()._validate_sample)

@@ -23,7 +23,7 @@ from torchreparam._protocol import sum_events
 from torchreparam._torch_private import kl_rule, run_while_tracing
 
 #: The KL of these is known to be the rule below. A subclass may have registered its own.
-PLAIN_NORMALS = (Normal, td.Normal)
+PLAIN_NORMALS: list[type] = [Normal, td.Normal]
 _FOUND_RULES = SimpleNamespace()
 
 
@@ -74,7 +74,7 @@ def _normal_kl(p: td.Normal, q: td.Normal, event_dims: int = 0) -> Tensor:
     return op(arguments, logs, shape, dtype, event_dims)[0]
 
 
-def _independent_kl(p: td.Independent, q: td.Independent) -> Tensor:
+def independent_kl(p: td.Independent, q: td.Independent) -> Tensor:
     (p_base, dims), (q_base, q_dims) = unwrapped(p), unwrapped(q)
     if dims != q_dims:
         raise NotImplementedError(
@@ -92,4 +92,4 @@ def register(ours: type, theirs: type, rule: Callable[[Any, Any], Tensor]) -> No
 
 
 register(Normal, td.Normal, _normal_kl)
-register(Independent, td.Independent, _independent_kl)
+register(Independent, td.Independent, independent_kl)

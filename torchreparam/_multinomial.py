@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.overrides import is_tensor_like
 
+from torchreparam import _pickling
 from torchreparam._arguments import (
     FLOATS,
     as_shape,
-    check_format,
     check_same_device,
     common_shape,
     result_dtype,
@@ -26,7 +26,6 @@ from torchreparam._protocol import validate_value
 
 _TorchMultinomial = torch.distributions.Multinomial
 _EMPTY = torch.Size()
-_PICKLE_FORMAT = 1
 _BAD_TOTAL = "total_count must be a whole number from 0 to 2**53"
 
 
@@ -82,12 +81,12 @@ class Multinomial(_TorchMultinomial):
     @property
     def mean(self) -> Tensor:
         probs = self._probs()
-        return (probs * self._totals().unsqueeze(-1)).to(self._held().tensor.dtype)
+        return (probs * self._trials()).to(self._held().tensor.dtype)
 
     @property
     def variance(self) -> Tensor:
         probs = self._probs()
-        return (probs * (1 - probs) * self._totals().unsqueeze(-1)).to(self._held().tensor.dtype)
+        return (probs * (1 - probs) * self._trials()).to(self._held().tensor.dtype)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Multinomial":
         new = self._get_checked_instance(Multinomial, _instance)
@@ -137,9 +136,8 @@ class Multinomial(_TorchMultinomial):
 
     def entropy(self) -> Tensor:
         """Exact, so its time and memory grow with `total_count`."""
-        rows, totals, most = self._held(), self._totals(), self.total_count
-        if isinstance(most, Tensor):
-            most = int(totals.max()) if totals.numel() else 0
+        rows, totals = self._held(), self._totals()
+        most = None if isinstance(self.total_count, Tensor) else self.total_count
         return self._categorical._to_batch(ops.entropy(rows, totals, most).to(rows.tensor.dtype))
 
     def __repr__(self) -> str:
@@ -149,25 +147,14 @@ class Multinomial(_TorchMultinomial):
         return f"{type(self).__name__}(total_count: {shown}, {name}: {self.param_shape})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """The arguments, and under "attributes" whatever a subclass or a caller has added."""
-        own = ("total_count", "_categorical", "_batch_shape", "_event_shape", "_validate_args")
-        return {
-            **self._categorical.__getstate__(),
-            "format": _PICKLE_FORMAT,
-            "total_count": self.total_count,
-            "validate_args": self.__dict__.get("_validate_args"),
-            "attributes": {name: each for name, each in self.__dict__.items() if name not in own},
-        }
+        arguments = {"total_count": self.total_count, **self._categorical._saved_rows()}
+        return _pickling.state_of(self, arguments, ("total_count", "_categorical", "_event_shape"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_format("Multinomial", state, _PICKLE_FORMAT)
-        self._categorical = Categorical.__new__(Categorical)
-        self._categorical._restore(state)
-        self.total_count, self._batch_shape = state["total_count"], state["batch_shape"]
+        _pickling.restore(self, "Multinomial", state)
+        self.total_count, self._categorical = state["total_count"], Categorical.__new__(Categorical)
+        self._categorical.__setstate__({**state, "attributes": {}})
         self._event_shape = self._categorical.param_shape[-1:]
-        if state["validate_args"] is not None:
-            self._validate_args = state["validate_args"]
-        self.__dict__.update(state["attributes"])
 
     def _validate_sample(self, value: Tensor) -> None:
         if isinstance(value, Tensor) and value.dtype in FLOATS and value.dtype != torch.float64:
@@ -187,6 +174,11 @@ class Multinomial(_TorchMultinomial):
         """In the working dtype, since a count may be too large for half precision."""
         rows = self._held()
         return rows.normalize(rows.working)[0].expand(self.param_shape)
+
+    def _trials(self) -> Tensor:
+        """The totals, to multiply rows by. Beside a DTensor, an ordinary one must stay 0-dim."""
+        totals = self._totals()
+        return totals.unsqueeze(-1) if totals.dim() else totals
 
     def _has_valid_total(self) -> bool:
         total = self.total_count

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from torchreparam import _pickling
 from torchreparam._arguments import (
     FLOATS,
     as_shape,
     as_tensors,
     broadcastable,
-    check_format,
     check_same_device,
     common_shape,
     floating,
@@ -21,11 +21,11 @@ from torchreparam._arguments import (
 from torchreparam._fused import EMPTY, Fused
 from torchreparam._ops import normal as ops
 from torchreparam._ops import normal_tails, validate
+from torchreparam._ops.distributed import is_distributed
 from torchreparam._ops.elementwise import Op, Spread, working_dtype
 from torchreparam._protocol import validate_value
 
 _TorchNormal = torch.distributions.Normal
-_PICKLE_FORMAT = 1
 
 
 class Normal(Fused, _TorchNormal):
@@ -149,25 +149,25 @@ class Normal(Fused, _TorchNormal):
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """The arguments, and under "attributes" whatever a subclass or a caller has added."""
-        attributes = dict(self.__dict__)
-        is_log = attributes.pop("_is_log", False)
-        state = {"format": _PICKLE_FORMAT, "attributes": attributes}
-        for name, attribute in _state_names(is_log).items():
-            if attribute in attributes:
-                state[name] = attributes.pop(attribute)
-        if not attributes.get("_event_shape"):
-            attributes.pop("_event_shape", None)
-        return state
+        held = vars(self)  # a subclass may keep its parameters elsewhere, or have an event shape
+        names = _state_names(self._is_log).items()
+        arguments = {name: held[kept] for name, kept in names if kept in held}
+        own = (
+            "_loc",
+            "_spread",
+            "_is_log",
+            *([] if held.get("_event_shape") else ["_event_shape"]),
+        )
+        return _pickling.state_of(self, arguments, own)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "attributes" not in state and "format" not in state:  # a subclass's `__getstate__`
-            self.__dict__.update(state)
+            vars(self).update(state)
             return
-        check_format("Normal", state, _PICKLE_FORMAT)
         is_log = "log_scale" in state
         held = {kept: state[name] for name, kept in _state_names(is_log).items() if name in state}
-        self.__dict__.update({"_event_shape": EMPTY, **state["attributes"], **held}, _is_log=is_log)
+        vars(self).update(held, _is_log=is_log, _event_shape=EMPTY)
+        _pickling.restore(self, "Normal", state)
 
     def _held(self) -> tuple[Tensor, Tensor, bool]:
         """`loc`, then `scale` or `log_scale`, then whether it is the latter."""
@@ -209,6 +209,8 @@ class Normal(Fused, _TorchNormal):
         message = "a Normal's loc must not be NaN, and its scale must be positive"
         if validate.all_inside(tensors, (validate.REAL, domain), message) or 0 in self._batch_shape:
             return
+        if is_distributed(loc) or is_distributed(spread):  # torch's check can't read those
+            raise ValueError(message)
         if is_log and not loc.isnan().any():
             raise ValueError(
                 f"Expected parameter log_scale (Tensor of shape {tuple(spread.shape)}) of "
@@ -301,12 +303,7 @@ Normal._family = Normal
 
 
 def _state_names(is_log: bool) -> dict[str, str]:
-    return {
-        "loc": "_loc",
-        "log_scale" if is_log else "scale": "_spread",
-        "batch_shape": "_batch_shape",
-        "validate_args": "_validate_args",
-    }
+    return {"loc": "_loc", "log_scale" if is_log else "scale": "_spread"}
 
 
 def normal(

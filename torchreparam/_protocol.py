@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 
 from torchreparam._arguments import broadcastable
 from torchreparam._ops import validate
+from torchreparam._ops.distributed import is_distributed
 from torchreparam._ops.generator import check_generator
 from torchreparam._ops.normal import displacement
 
@@ -65,8 +66,8 @@ def draw_then_score(
 
 def validate_value(distribution: Distribution, value: Tensor, check: Callable[..., None]) -> None:
     """`check`, which is torch's `_validate_sample`. That branches on the values, so where there are
-    none the program gets an assertion in its place."""
-    if not (isinstance(value, Tensor) and validate.is_abstract(value)):
+    none the program gets an assertion in its place. Nor can it read a DTensor."""
+    if not (isinstance(value, Tensor) and (validate.is_abstract(value) or is_distributed(value))):
         return check(value)
     batch, event = distribution.batch_shape, distribution.event_shape
     if value.shape[value.dim() - len(event) :] != event or not broadcastable(
@@ -76,7 +77,9 @@ def validate_value(distribution: Distribution, value: Tensor, check: Callable[..
             f"value of shape {value.shape} does not fit batch_shape {batch} and event_shape {event}"
         )
     support: Any = distribution.support
-    validate.holds(support.check(value), "value must lie within the distribution's support")
+    message = "value must lie within the distribution's support"
+    if not validate.holds(support.check(value), message):
+        raise ValueError(f"{message}, {support}, but is:\n{value}")
 
 
 def overrides(instance: object, cls: type, *methods: str) -> bool:

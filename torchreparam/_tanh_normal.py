@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
+from torchreparam import _pickling
 from torchreparam._arguments import (
     FLOATS,
     as_shape,
     as_tensors,
-    check_format,
     check_same_device,
     common_shape,
     floating,
@@ -24,8 +24,6 @@ from torchreparam._normal import Normal
 from torchreparam._ops import tanh_normal as ops
 from torchreparam._ops import validate
 from torchreparam._ops.elementwise import Op, working_dtype
-
-_PICKLE_FORMAT = 1
 
 
 class TanhNormal(Fused, Distribution):
@@ -136,25 +134,17 @@ class TanhNormal(Fused, Distribution):
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """The arguments, and under "attributes" whatever a subclass or a caller has added."""
-        attributes = dict(self.__dict__)
-        loc, spread, is_log = attributes.pop("_normal")._held()
-        state = {"format": _PICKLE_FORMAT, "loc": loc, "log_scale" if is_log else "scale": spread}
-        for name in ("low", "high", "batch_shape", "validate_args"):
-            state[name] = attributes.pop(f"_{name}", None)
-        del attributes["_event_shape"]
-        return {**state, "attributes": attributes}
+        loc, spread, is_log = self._normal._held()
+        normal = {"loc": loc, "log_scale" if is_log else "scale": spread}
+        own = ("_normal", "_low", "_high", "_event_shape")
+        return _pickling.state_of(self, {**normal, "low": self._low, "high": self._high}, own)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_format("TanhNormal", state, _PICKLE_FORMAT)
+        _pickling.restore(self, "TanhNormal", state)
         self._normal = Normal(
             state["loc"], state.get("scale"), False, log_scale=state.get("log_scale")
         )
-        self._low, self._high = state["low"], state["high"]
-        self._batch_shape, self._event_shape = state["batch_shape"], EMPTY
-        if state["validate_args"] is not None:
-            self._validate_args = state["validate_args"]
-        self.__dict__.update(state["attributes"])
+        self._low, self._high, self._event_shape = state["low"], state["high"], EMPTY
 
     def _assign(self, name: str, parameter: Tensor) -> None:
         self._normal = copy.copy(self._normal)  # `expand` shares it

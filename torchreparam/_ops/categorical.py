@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.dispatch import kernels_for
+from torchreparam._ops.distributed import agreed, in_whole_rows, is_distributed, whole
 from torchreparam._ops.fallback import FORMULAS
 from torchreparam._ops.generator import check_generator
 from torchreparam._ops.keyed import key_for
@@ -41,7 +42,10 @@ def draw(
 def _classes(
     rows: Rows, request: int, shape: Sequence[int], generator: torch.Generator | None
 ) -> Tensor:
-    key = key_for(rows.tensor, generator)
+    if is_distributed(rows.tensor):
+        local = Rows(whole(rows.tensor), rows.is_logits)
+        return agreed(_classes(local, request, shape, generator), rows.tensor)
+    key = key_for(rows.tensor, generator, max(rows.tensor.dim(), len(shape)))
     if key is not None:
         # The kernel that draws without replacement always scores too.
         asked = request if request & DISTINCT else request & (LOGITS | DRAWS_LAST)
@@ -70,7 +74,7 @@ def score(rows: Rows, request: int, value: Tensor | None) -> Sequence[Tensor]:
 
 def categorical(request: int, index: Tensor | None, parameter: Tensor) -> list[Tensor]:
     """The log-prob of `index`, the entropy, or both."""
-    rows = Rows(parameter, bool(request & LOGITS))
+    rows = Rows(in_whole_rows(parameter), bool(request & LOGITS))
     if index is not None and request & DISTINCT:
         return [rows.floored(_conditional_log_probs(rows, index)).to(parameter.dtype)]
     probs, logs = rows.normalize(rows.working)

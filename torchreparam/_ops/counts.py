@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.dispatch import kernels_for
+from torchreparam._ops.distributed import agreed, is_distributed, whole
 from torchreparam._ops.fallback import FORMULAS
 from torchreparam._ops.generator import check_generator, source
 from torchreparam._ops.keyed import key_for
@@ -18,10 +19,13 @@ def draw(rows: Rows, totals: Tensor, generator: torch.Generator | None) -> Tenso
     """Counts in the widest dtype. `totals` is int64, and its shape ends in the batch shape."""
     check_generator(generator)
     rows = Rows(rows.tensor.detach(), rows.is_logits)
+    if is_distributed(rows.tensor):
+        local = Rows(whole(rows.tensor), rows.is_logits)
+        return agreed(draw(local, whole(totals), generator), rows.tensor)
     kernels = kernels_for(rows.tensor, totals, dims=totals.dim() + 1)
     if kernels is not None:
         return kernels.draw_counts(*rows, totals, generator)
-    key = key_for(rows.tensor, generator)
+    key = key_for(rows.tensor, generator, totals.dim() + 1)
     if key is not None:
         return torch.ops.torchreparam.counts(key, *rows, totals)
     rows.require_drawable()
@@ -90,8 +94,14 @@ def counts_log_prob(is_logits: bool, value: Tensor, parameter: Tensor) -> tuple[
 FORMULAS["counts_log_prob"] = counts_log_prob
 
 
-def entropy(rows: Rows, totals: Tensor, most: int) -> Tensor:
-    """n H - log n! + the sum over the classes of E[log count!]. `most` is the largest total."""
+def entropy(rows: Rows, totals: Tensor, most: int | None) -> Tensor:
+    """n H - log n! + the sum over the classes of E[log count!]. `most` is the largest total, if it
+    is known without a look at `totals`."""
+    if is_distributed(rows.tensor):
+        local = Rows(whole(rows.tensor), rows.is_logits)
+        return agreed(entropy(local, whole(totals), most), rows.tensor)
+    if most is None:
+        most = int(totals.max()) if totals.numel() and not totals.is_meta else 0
     rows.require_no_negative_weight()
     probs, logs = rows.normalize(rows.widest)
     n = totals.to(rows.widest)

@@ -17,11 +17,13 @@ from torchreparam._ops.generator import source
 
 # As `Request` in csrc/ops/categorical.h: the classes have shape (*batch, draws).
 DRAWS_LAST = 8
+_MAX_DIMS = 16  # the extension's `max_dims`, which Dynamo can't read
 
 
-def key_for(like: Tensor, generator: torch.Generator | None) -> Tensor | None:
-    """A new key, if these ops can serve a draw from the parameter `like`."""
-    if like.device.type != "cpu" or _torch_private.dispatches_in_python(like):
+def key_for(like: Tensor, generator: torch.Generator | None, dims: int = 0) -> Tensor | None:
+    """A new key, if these ops can serve a draw from the parameter `like`. A discrete draw gives
+    `dims`, the most that its parameter or its result has."""
+    if dims > _MAX_DIMS or like.device.type != "cpu" or _torch_private.dispatches_in_python(like):
         return None
     if torch.jit.is_tracing() or _torch_private.is_in_dispatch_mode():
         return None

@@ -1,10 +1,12 @@
 """Standard Normal noise for the plain-torch formulas."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchreparam._ops.distributed import agreed, is_distributed
 from torchreparam._ops.generator import source
 from torchreparam._ops.keyed import key_for
 
@@ -16,6 +18,10 @@ def standard_normals(
     generator: torch.Generator | None,
 ) -> list[Tensor]:
     """Noise of each shape in `dtype`, float32 or float64, for a draw from these parameters."""
+    spread_out: Any = next((each for each in parameters if is_distributed(each)), None)
+    if spread_out is not None:
+        noises = standard_normals(shapes, dtype, [spread_out.to_local()], generator)
+        return [agreed(noise, spread_out) for noise in noises]
     like = next((each for each in parameters if not each.is_cpu), parameters[0])
     key = key_for(like, generator)
     if key is not None:

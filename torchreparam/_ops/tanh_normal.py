@@ -9,7 +9,7 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import softplus
 
 from torchreparam._ops.elementwise import Op, Spread
 from torchreparam._ops.kl import log_of_ratio
@@ -80,7 +80,9 @@ def tanh_normal_log_prob(
 
 
 def _log_slope(u: Tensor, width: Tensor) -> Tensor:
-    return (width.log() + math.log(2)) + logsigmoid(u * 2) + logsigmoid(u * -2)
+    # Past 40, softplus is the identity even in float64. DTensor can't differentiate logsigmoid.
+    both_ways = softplus(u * 2, threshold=40) + softplus(u * -2, threshold=40)
+    return (width.log() + math.log(2)) - both_ways
 
 
 def _log_growth(change: Tensor, width: Tensor, u: Tensor) -> Tensor:

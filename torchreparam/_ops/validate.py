@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.dispatch import kernels_for
+from torchreparam._ops.distributed import is_distributed, whole
 from torchreparam._torch_private import all_true, assert_later, has_no_values
 
 # As `Domain` in csrc/math/formulas.h. None holds NaN, and all hold +inf.
@@ -36,7 +37,7 @@ def inside(tensor: Tensor, domain: int) -> Tensor:
 def require_non_negative(scale: Tensor, message: str) -> None:
     """Raises RuntimeError unless `scale >= 0`, with no wait for a device."""
     if not scale.is_cpu:
-        assert_later(all_true(scale >= 0), message)
+        assert_later(_all(scale >= 0), message)
     elif not all_inside((scale,), (NON_NEGATIVE,), message):
         raise RuntimeError(message)
 
@@ -44,14 +45,14 @@ def require_non_negative(scale: Tensor, message: str) -> None:
 def require(condition: Tensor, message: str) -> None:
     """The same, unless all of `condition` is true."""
     if not condition.is_cpu:
-        assert_later(all_true(condition), message)
+        assert_later(_all(condition), message)
     elif not holds(condition, message):
         raise RuntimeError(message)
 
 
 def holds(condition: Tensor, message: str) -> bool:
     """Whether all of `condition` is true. With no values to look at, as `all_inside`."""
-    verdict = all_true(condition)
+    verdict = _all(condition)
     if not is_abstract(condition):
         return bool(verdict)
     assert_later(verdict, message)
@@ -62,3 +63,8 @@ def is_abstract(tensor: Tensor) -> bool:
     """Whether there are no values to look at, or none that a recorded program may depend on."""
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
     return is_traced or tensor.is_meta or has_no_values()
+
+
+def _all(condition: Tensor) -> Tensor:
+    """Over every shard of a DTensor, so that all ranks raise or none does."""
+    return whole((~condition).sum()) == 0 if is_distributed(condition) else all_true(condition)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from torchreparam._arguments import check_format
 from torchreparam._fused import EMPTY
+from torchreparam._pickling import check_format
 from torchreparam._protocol import draw, draw_and_score, draw_then_score, overrides
 from torchreparam.nn import _arguments
 from torchreparam.nn._domains import Domain, constrain, domain_of

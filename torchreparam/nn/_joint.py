@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from torchreparam._arguments import as_shape, check_format
+from torchreparam._arguments import as_shape
 from torchreparam._fused import EMPTY, drawing_op
 from torchreparam._ops import normal as ops
 from torchreparam._ops import validate
 from torchreparam._ops.elementwise import Member
+from torchreparam._pickling import check_format
 from torchreparam._protocol import draw, draw_and_score, sum_events
 from torchreparam.nn._members import (
     Calls,

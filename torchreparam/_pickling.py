@@ -1,0 +1,43 @@
+"""What the pickles of all distributions share.
+
+A state is a dict of `format`, the distribution's arguments by name, `batch_shape`,
+`validate_args`, and `attributes`, which holds whatever a subclass or a caller has added.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch.distributions import Distribution
+
+_FORMAT = 1
+
+
+def state_of(
+    distribution: Distribution, arguments: Mapping[str, Any], own: Collection[str]
+) -> dict[str, Any]:
+    """`own` names the attributes that the class makes again from `arguments`."""
+    attributes = {name: each for name, each in vars(distribution).items() if name not in own}
+    return {
+        "format": _FORMAT,
+        **arguments,
+        "batch_shape": attributes.pop("_batch_shape", None),
+        "validate_args": attributes.pop("_validate_args", None),
+        "attributes": attributes,
+    }
+
+
+def restore(distribution: Distribution, name: str, state: Mapping[str, Any]) -> None:
+    """Checks the format, and sets all but the arguments."""
+    check_format(name, state, _FORMAT)
+    for key in ("batch_shape", "validate_args"):
+        if state.get(key) is not None:
+            vars(distribution)[f"_{key}"] = state[key]
+    vars(distribution).update(state["attributes"])
+
+
+def check_format(name: str, state: Mapping[str, Any], readable: int) -> None:
+    if state.get("format") != readable:
+        raise ValueError(
+            f"this {name} was saved in format {state.get('format')!r}, and this version of "
+            f"torchreparam reads format {readable}: upgrade torchreparam"
+        )
