@@ -14,6 +14,7 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
     page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if BLOCK.search(page.read_text())
 ]
+PAGES.remove(ROOT / "docs/libraries.md")  # tests/clients/libraries.py runs it
 PUBLIC = {name: getattr(tr, name) for name in tr.__all__}
 PUBLIC |= {f"nn.{name}": getattr(tr.nn, name) for name in tr.nn.__all__}
 

@@ -1,0 +1,22 @@
+# The package inside other programs: libraries that use it, compilers, pip and other torches.
+TORCHES ?= 2.11.0 2.13.0 2.14.1
+
+.PHONY: test-clients test-slow test-torches
+
+# Stable-Baselines3, Zuko, Pyro and transformers. The first run downloads distilgpt2.
+test-clients: $(INSTALLED)-clients
+	$(BIN)/python -m pytest $(wildcard tests/clients/*.py) $(ARGS)
+
+# Inductor, export with dynamic shapes, and installs that build from nothing.
+test-slow: $(INSTALLED)-test
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+# `make test` in an environment for each torch. All run, even if one fails.
+test-torches:
+	failed=; for torch in $(TORCHES); do \
+		$(MAKE) test TORCH=$$torch VENV=build/venv-$$torch || failed="$$failed $$torch"; \
+	done; test -z "$$failed" || { echo "failed on torch$$failed"; exit 1; }
+
+$(INSTALLED)-clients: $(INSTALLED)-test
+	$(BIN)/python -m pip install --quiet 'torch==$(TORCH)' --editable '.[clients]'
+	touch $@

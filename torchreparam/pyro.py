@@ -1,0 +1,71 @@
+"""The distributions for use in Pyro models: `import torchreparam.pyro as dist`.
+
+Each subclasses both our class and Pyro's namesake. Pyro's plates pass over a class that lacks its
+mixin, and its reparameterizers and guides look for its own classes.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from torch import distributions as _td
+
+import torchreparam as _tr
+from torchreparam import _kl
+from torchreparam._independent import unwrapped as _unwrapped
+from torchreparam._torch_private import kl_rule as _kl_rule
+
+try:
+    from pyro import distributions as _pyro
+    from pyro.distributions.torch_distribution import TorchDistributionMixin as _Mixin
+except ModuleNotFoundError as error:
+    if error.name != "pyro":
+        raise
+    raise ModuleNotFoundError(
+        "torchreparam.pyro needs Pyro: pip install pyro-ppl", name="pyro"
+    ) from None
+
+__all__ = ["Categorical", "Independent", "Multinomial", "Normal", "TanhNormal"]
+
+
+class _Events:
+    def to_event(self, reinterpreted_batch_ndims: int | None = None) -> Any:
+        """As in Pyro, with the sum over the event inside the kernel."""
+        found = _Mixin.to_event(self, reinterpreted_batch_ndims)
+        if type(found) is not _pyro.Independent:
+            return found
+        return Independent(found.base_dist, found.reinterpreted_batch_ndims)
+
+
+class Normal(_Events, _tr.Normal, _pyro.Normal):
+    """`torchreparam.Normal`, as a Pyro distribution."""
+
+
+class TanhNormal(_Events, _tr.TanhNormal, _Mixin):
+    """`torchreparam.TanhNormal`, as a Pyro distribution."""
+
+
+class Categorical(_Events, _tr.Categorical, _pyro.Categorical):
+    """`torchreparam.Categorical`, as a Pyro distribution."""
+
+    # Pyro's equal these. As constraints of its own, they would be checked on normalised copies.
+    arg_constraints = _tr.Categorical.arg_constraints
+
+
+class Multinomial(_Events, _tr.Multinomial, _pyro.Multinomial):
+    """`torchreparam.Multinomial`, as a Pyro distribution."""
+
+
+class Independent(_Events, _tr.Independent, _pyro.Independent):
+    """`torchreparam.Independent`, as a Pyro distribution."""
+
+
+def _independent_kl(p: _td.Independent, q: _td.Independent) -> Tensor:
+    """Pyro's rule, unlike torch's, takes two that sum different numbers of dimensions."""
+    if _unwrapped(p)[1] == _unwrapped(q)[1]:
+        return _kl.independent_kl(p, q)
+    return _kl_rule(_td.Independent, _td.Independent)(p, q)
+
+
+_kl.PLAIN_NORMALS.extend([Normal, _pyro.Normal])
+_kl.register(Independent, _td.Independent, _independent_kl)
+_kl.register(Independent, _tr.Independent, _independent_kl)
