@@ -1,5 +1,6 @@
 """The Normal's workloads. JAX is optional, so only the functions that it runs import it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,8 +8,15 @@ from torch import Tensor
 from torch.distributions import Normal as TorchNormal
 
 import torchreparam as tr
-from benchmarks.steps import eager_step, philox_bits, plain_add, standard_peers, tiny_backward
-from benchmarks.workload import Contest, Workload
+from benchmarks.steps import (
+    compiled_step,
+    eager_step,
+    philox_bits,
+    plain_add,
+    standard_peers,
+    tiny_backward,
+)
+from benchmarks.workload import Contest, Step, Workload
 
 LARGE = (1024, 1024)
 
@@ -59,6 +67,11 @@ def both() -> Contest:
     return _rsample_and_log_prob((), LARGE)
 
 
+def both_compiled() -> Contest:
+    """`both`, with our step under `torch.compile` too."""
+    return _rsample_and_log_prob((), LARGE, compiled_step)
+
+
 def broadcast() -> Contest:
     """16,384 draws and their log-densities from each of 64 Normals."""
     return _rsample_and_log_prob((16_384,), (64,))
@@ -92,7 +105,11 @@ def reverse_kl_contest(our_fit: Any, inputs: list[Tensor]) -> Contest:
     return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
 
 
-def _rsample_and_log_prob(sample_shape: tuple[int, ...], batch_shape: tuple[int, ...]) -> Contest:
+def _rsample_and_log_prob(
+    sample_shape: tuple[int, ...],
+    batch_shape: tuple[int, ...],
+    our_step: Callable[..., Step] = eager_step,
+) -> Contest:
     shape = sample_shape + batch_shape
     inputs, upstream = loc_and_scale(batch_shape), [torch.randn(shape), torch.randn(shape)]
 
@@ -114,7 +131,7 @@ def _rsample_and_log_prob(sample_shape: tuple[int, ...], batch_shape: tuple[int,
 
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=True)
     limit = philox_bits(upstream[0].numel())
-    return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
+    return Contest(our_step(ours, inputs, upstream), peers, limit, draws_noise=True)
 
 
 def loc_and_scale(shape: tuple[int, ...]) -> list[Tensor]:
@@ -125,6 +142,7 @@ WORKLOADS = [
     Workload(rsample, floor=3, target=5),
     Workload(log_prob, floor=2, target=3.5),
     Workload(both, floor=3.5, target=6),
+    Workload(both_compiled, floor=2, target=3.5),
     Workload(broadcast, floor=3.5, target=5),
     Workload(small_step, floor=2.5, target=3.5),
 ]
