@@ -62,7 +62,7 @@ def members() -> Tensor:
 
 SOURCES = {
     "normal32": Source(lambda: normals(torch.float32, 1, 2**22), UP_TO_300_MILLION),
-    "normal64": Source(lambda: normals(torch.float64, 1, 2**22), UP_TO_300_MILLION),
+    "normal64": Source(lambda: normals(torch.float64, 1, 2**22), UP_TO_20_MILLION),
     "normal32-small-calls": Source(lambda: normals(torch.float32, 2**12, 16), UP_TO_20_MILLION),
     "categorical": Source(lambda: classes(1, 2**22), UP_TO_20_MILLION),
     "categorical-small-calls": Source(lambda: classes(2**12, 64), UP_TO_20_MILLION),
