@@ -5,8 +5,9 @@ import sys
 
 import pytest
 import torch
-from programs import PROGRAMS, example, results
+from programs import PROGRAMS, example, results, seeded
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import torchreparam as tr
 from torchreparam._ops.categorical import DISTINCT, DRAWS_LAST, LOG_PROB, LOGITS
@@ -62,6 +63,30 @@ def test_two_draws_in_one_graph_differ_and_so_do_two_calls(compiler):
     for (first, second), (later, _) in zip(pairs(x)[0], pairs(x)[0], strict=True):
         assert (first != second).float().mean() > 0.6
         assert (first != later).float().mean() > 0.6
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=slow)])
+def test_a_checkpoint_inside_a_graph_repeats_its_draw(compiler):
+    def square_of_draw(scale):
+        return tr.Normal(0.0, scale).rsample().square()
+
+    @torch.compile(fullgraph=True, backend=compiler)
+    def checkpointed(scale):
+        return checkpoint(square_of_draw, scale, use_reentrant=False)
+
+    scale = torch.ones(50, requires_grad=True)
+    found = checkpointed(scale)
+    assert_close(torch.autograd.grad(found.sum(), scale)[0], 2 * found)
+
+
+def test_a_transform_inside_a_graph():
+    def loss(x):
+        index, log_prob = tr.Categorical(logits=x).sample_and_log_prob()
+        return log_prob + tr.Normal(x, log_scale=x).rsample().sum() * index
+
+    per_example = torch.func.vmap(torch.func.grad(loss), randomness="different")
+    x = example().detach()
+    assert_close(seeded(traced(per_example), x), seeded(per_example, x))
 
 
 def test_a_moving_average_moves():

@@ -1,6 +1,8 @@
 """Each way to install, into a new environment outside the checkout."""
 
 import os
+import re
+import shlex
 import shutil
 import site
 import subprocess
@@ -16,6 +18,7 @@ import torch
 import torchreparam as tr
 
 ROOT = Path(__file__).parents[1]
+TORCH = f"torch=={torch.__version__.partition('+')[0]}"
 pytestmark = pytest.mark.usefixtures("native")
 
 USE = """
@@ -46,7 +49,8 @@ class Environment:
         self.folder, self.python = folder, folder / "bin/python"
         venv.create(folder, with_pip=bare, symlinks=True)
         if not bare:
-            borrowed = [str(Path(torch.__file__).parents[1]), *site.getsitepackages()]
+            borrowed = [each for each in sys.path if each and not Path(each).is_relative_to(ROOT)]
+            borrowed += site.getsitepackages()
             packages = sysconfig.get_path("purelib", "venv", {"base": folder})
             Path(packages, "borrowed.pth").write_text("\n".join(borrowed))
 
@@ -109,12 +113,21 @@ def test_an_install_has_the_sources_of_the_checkouts_build(kind, source, tmp_pat
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
 def test_an_install_with_only_its_declared_dependencies_builds_and_runs(kind, source, tmp_path):
     environment = Environment(tmp_path / "venv", bare=True)
-    pinned = f"torch=={torch.__version__.partition('+')[0]}"
-    environment.pip("install", "--no-compile", pinned, package(kind, source, tmp_path))
+    environment.pip("install", "--no-compile", TORCH, package(kind, source, tmp_path))
     backend, library, _ = environment.use(TORCH_EXTENSIONS_DIR=str(tmp_path / "cache"))
     assert backend == tr.backend()
     assert tmp_path / "cache" in library.parents
     shutil.rmtree(environment.folder)  # a gigabyte or more
+
+
+@pytest.mark.slow
+def test_the_docs_steps_build_ahead_of_time_in_a_bare_environment(source, tmp_path, no_compiler):
+    environment = Environment(tmp_path / "venv", bare=True)
+    needs = re.search(r"^pip install torch (.*)", (ROOT / "docs/installing.md").read_text(), re.M)
+    environment.pip("install", "--no-compile", TORCH, *shlex.split(needs[1]))
+    environment.pip("install", "--no-build-isolation", source, TORCHREPARAM_BACKEND="native")
+    assert environment.use(**no_compiler)[0] == tr.backend()
+    shutil.rmtree(environment.folder)
 
 
 @pytest.fixture(scope="module")

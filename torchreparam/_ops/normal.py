@@ -56,6 +56,8 @@ def z_score(value: Tensor, loc: Tensor, spread: Spread, log_scale: Tensor) -> Te
     The scale's gradient goes through the caller's `log_scale`, so that its terms cancel before they
     are divided by the scale.
     """
+    if not torch.is_grad_enabled():
+        return spread.standardize(value, loc)
     still, largest = spread.detach(), torch.finfo(value.dtype).max
     z = still.standardize(value.detach(), loc.detach())
     shift = still.divide(displacement(value) - displacement(loc))
