@@ -3,6 +3,7 @@
 Each takes `x` of shape (n, 8) and returns a tuple of tensors. Validation is on.
 """
 
+import pytest
 import torch
 from torch import distributions as td
 
@@ -161,6 +162,12 @@ FUNCTIONS = [
 ]
 PROGRAMS = {each.__name__: lambda each=each: Function(each) for each in FUNCTIONS}
 PROGRAMS |= {"modules": Modules, "joints": Joints}
+
+
+def traceable(name):
+    if name == "over_torchs" and torch.__version__ < "2.12":
+        pytest.skip("this Dynamo can't list the attributes of an object that the graph has made")
+    return PROGRAMS[name]().double()
 
 
 def example(rows=3):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from programs import PROGRAMS, example, results, seeded
+from programs import PROGRAMS, example, results, seeded, traceable
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -35,7 +35,7 @@ def traced(function, **options):
     ],
 )
 def test_one_graph_gives_eagers_draws_and_gradients(name, mode, dynamic):
-    program = PROGRAMS[name]().double()
+    program = traceable(name)
     compiled = traced(program, dynamic=dynamic)
     for rows in (5, 7) if dynamic else (5,):
         x, stance = example(rows), "default" if rows == 5 else "fail_on_recompile"
@@ -46,7 +46,7 @@ def test_one_graph_gives_eagers_draws_and_gradients(name, mode, dynamic):
 @slow
 @every_program
 def test_inductor_gives_eagers_draws_and_gradients(name):
-    program, x = PROGRAMS[name]().double(), example(5)
+    program, x = traceable(name), example(5)
     # Otherwise Inductor draws the key from a stream of its own.
     compiled = torch.compile(program, fullgraph=True, options={"fallback_random": True})
     assert_close(results(compiled, program, x), results(program, program, x))

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from programs import PROGRAMS, example, seeded
+from programs import PROGRAMS, example, seeded, traceable
 from torch.testing import assert_close
 
 import torchreparam as tr
@@ -56,7 +56,7 @@ def test_saved_programs_run_and_draw_afresh_where_the_package_is_missing(tmp_pat
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_an_exported_batch_size_is_dynamic(name, strict):
-    program, x = PROGRAMS[name]().double(), example(7).detach()
+    program, x = traceable(name), example(7).detach()
     shapes = ({0: torch.export.Dim.DYNAMIC},)
     exported = torch.export.export(
         program, (example(5).detach(),), dynamic_shapes=shapes, strict=strict

@@ -162,7 +162,7 @@ def test_what_the_build_sets():
     assert "-L{TORCH_LIB_PATH}" in source
     assert Path(cpp_extension.TORCH_LIB_PATH).samefile(Path(torch.__file__).parent / "lib")
     # An older torch never puts ccache before the compiler, and so has no such variable.
-    assert ("TORCH_NO_COMPILER_WRAPPER" in source) == ("ccache" in source)
+    assert ("TORCH_NO_COMPILER_WRAPPER" in source) == ("'ccache'" in source or '"ccache"' in source)
 
 
 @pytest.mark.filterwarnings("ignore")

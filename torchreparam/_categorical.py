@@ -20,7 +20,7 @@ from torchreparam._arguments import (
 from torchreparam._ops import categorical as ops
 from torchreparam._ops.generator import source
 from torchreparam._ops.rows import Rows
-from torchreparam._protocol import validate_value
+from torchreparam._protocol import blank, validate_value
 
 _TorchCategorical = torch.distributions.Categorical
 _EMPTY = torch.Size()
@@ -119,7 +119,7 @@ class Categorical(_TorchCategorical):
         return self._to_batch(self._held().tensor.argmax(-1))
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Categorical":
-        new = self._get_checked_instance(Categorical, _instance)
+        new = blank(self, Categorical, _instance)
         tensor, is_logits = self._stored()
         wide = tensor.expand(self.param_shape).expand(*batch_shape, self._num_events)
         new._hold(Rows(wide if self._public else _as_seen(tensor), is_logits), self._public)

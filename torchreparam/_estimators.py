@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchreparam._ops.distributed import gathered
 from torchreparam._ops.normal import displacement
 from torchreparam._torch_private import is_in_transform
 
@@ -77,11 +78,16 @@ def leave_one_out(cost: Tensor, dim: int = 0) -> Tensor:
         )
     dtype = cost.dtype if cost.is_floating_point() else torch.get_default_dtype()
     share = cost.detach().to(torch.promote_types(dtype, torch.float32)) / (count - 1)
-    # The sum before plus the sum after. `total - cost` would lose the others beside one huge cost.
+    return gathered(lambda share: _sum_of_others(share, dim), share).to(dtype)
+
+
+def _sum_of_others(share: Tensor, dim: int) -> Tensor:
+    """The sum before plus the sum after. `total - own` would lose the others beside a huge one."""
+    count = share.shape[dim]
     zero = torch.zeros_like(share.narrow(dim, 0, 1))
     before = share.narrow(dim, 0, count - 1).cumsum(dim)
     after = share.narrow(dim, 1, count - 1).flip(dim).cumsum(dim).flip(dim)
-    return (torch.cat([zero, before], dim) + torch.cat([after, zero], dim)).to(dtype)
+    return torch.cat([zero, before], dim) + torch.cat([after, zero], dim)
 
 
 def _describe(value: object) -> str:

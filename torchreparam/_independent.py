@@ -9,7 +9,14 @@ from torch.distributions import Distribution
 
 from torchreparam._fused import EMPTY, fuses
 from torchreparam._normal import Normal
-from torchreparam._protocol import draw, draw_and_score, draw_then_score, overrides, sum_events
+from torchreparam._protocol import (
+    blank,
+    draw,
+    draw_and_score,
+    draw_then_score,
+    overrides,
+    sum_events,
+)
 
 _TorchIndependent = torch.distributions.Independent
 
@@ -48,7 +55,7 @@ class Independent(_TorchIndependent):
         super().__init__(base_distribution, reinterpreted_batch_ndims, validate_args)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Independent":
-        return super().expand(batch_shape, self._get_checked_instance(Independent, _instance))
+        return super().expand(batch_shape, blank(self, Independent, _instance))
 
     def sample(
         self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None

@@ -22,7 +22,7 @@ from torchreparam._ops import counts as ops
 from torchreparam._ops.generator import source
 from torchreparam._ops.rows import Rows
 from torchreparam._ops.validate import holds, require
-from torchreparam._protocol import validate_value
+from torchreparam._protocol import blank, validate_value
 
 _TorchMultinomial = torch.distributions.Multinomial
 _EMPTY = torch.Size()
@@ -89,7 +89,7 @@ class Multinomial(_TorchMultinomial):
         return (probs * (1 - probs) * self._trials()).to(self._held().tensor.dtype)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Multinomial":
-        new = self._get_checked_instance(Multinomial, _instance)
+        new = blank(self, Multinomial, _instance)
         new.total_count, new._categorical = self.total_count, self._categorical.expand(batch_shape)
         Distribution.__init__(new, new._categorical.batch_shape, self._event_shape, False)
         new._validate_args = self._validate_args

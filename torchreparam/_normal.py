@@ -21,9 +21,9 @@ from torchreparam._arguments import (
 from torchreparam._fused import EMPTY, Fused
 from torchreparam._ops import normal as ops
 from torchreparam._ops import normal_tails, validate
-from torchreparam._ops.distributed import is_distributed
+from torchreparam._ops.distributed import gathered, is_distributed
 from torchreparam._ops.elementwise import Op, Spread, working_dtype
-from torchreparam._protocol import validate_value
+from torchreparam._protocol import blank, validate_value
 
 _TorchNormal = torch.distributions.Normal
 
@@ -111,7 +111,7 @@ class Normal(Fused, _TorchNormal):
         self._fit_batch_shape(self._spread)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Normal":
-        new = self._get_checked_instance(Normal, _instance)
+        new = blank(self, Normal, _instance)
         shape = torch.Size(batch_shape)
         # torch's own `expand` says whether the shape fits, and what a size of -1 stands for.
         shape = self.loc.expand(shape).shape
@@ -296,7 +296,7 @@ class Normal(Fused, _TorchNormal):
         arguments, is_log, dtype = self._with_value(value)
         working = normal_tails.precision(arguments)
         value, loc, spread = (each.to(working) for each in arguments)
-        return formula(value, self._broadcast(loc), Spread(spread, is_log)).to(dtype)
+        return gathered(formula, value, self._broadcast(loc), Spread(spread, is_log)).to(dtype)
 
 
 Normal._family = Normal

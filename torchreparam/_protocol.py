@@ -82,6 +82,14 @@ def validate_value(distribution: Distribution, value: Tensor, check: Callable[..
         raise ValueError(f"{message}, {support}, but is:\n{value}")
 
 
+def blank(distribution: Distribution, cls: Any, instance: Any) -> Any:
+    """The object that `cls.expand` fills in."""
+    kind = type(distribution)
+    if instance is None and torch.compiler.is_compiling() and kind.__init__ is cls.__init__:
+        return object.__new__(kind)  # Dynamo in torch 2.11 can't trace torch's own way
+    return distribution._get_checked_instance(cls, instance)
+
+
 def overrides(instance: object, cls: type, *methods: str) -> bool:
     """Whether any of these methods of the instance is not the one that `cls` has."""
     kind, own = type(instance), instance.__dict__

@@ -24,6 +24,7 @@ from torchreparam._normal import Normal
 from torchreparam._ops import tanh_normal as ops
 from torchreparam._ops import validate
 from torchreparam._ops.elementwise import Op, working_dtype
+from torchreparam._protocol import blank
 
 
 class TanhNormal(Fused, Distribution):
@@ -119,7 +120,7 @@ class TanhNormal(Fused, Distribution):
         return ops.squash(loc, low, high).to(dtype)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "TanhNormal":
-        new = self._get_checked_instance(TanhNormal, _instance)
+        new = blank(self, TanhNormal, _instance)
         new._normal, new._low, new._high = self._normal, self._low, self._high
         Distribution.__init__(new, self.low.expand(batch_shape).shape, validate_args=False)
         new._validate_args = self._validate_args

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.dispatch import kernels_for
-from torchreparam._ops.distributed import agreed, in_whole_rows, is_distributed, whole
+from torchreparam._ops.distributed import gathered, in_whole_rows
 from torchreparam._ops.fallback import FORMULAS
 from torchreparam._ops.generator import check_generator
 from torchreparam._ops.keyed import key_for
@@ -32,7 +32,7 @@ def draw(
     if kernels is not None:
         return kernels.draw_classes(rows.tensor, request, shape, generator)
     constant = Rows(rows.tensor.detach(), rows.is_logits)
-    index = _classes(constant, request, shape, generator)
+    index = gathered(lambda own: _classes(own, request, shape, generator), constant)
     if not request & (LOG_PROB | ENTROPY):
         return (index,)
     # The caller may edit the classes that it gets, so backward has its own.
@@ -42,9 +42,6 @@ def draw(
 def _classes(
     rows: Rows, request: int, shape: Sequence[int], generator: torch.Generator | None
 ) -> Tensor:
-    if is_distributed(rows.tensor):
-        local = Rows(whole(rows.tensor), rows.is_logits)
-        return agreed(_classes(local, request, shape, generator), rows.tensor)
     key = key_for(rows.tensor, generator, max(rows.tensor.dim(), len(shape)))
     if key is not None:
         # The kernel that draws without replacement always scores too.
@@ -76,7 +73,7 @@ def categorical(request: int, index: Tensor | None, parameter: Tensor) -> list[T
     """The log-prob of `index`, the entropy, or both."""
     rows = Rows(in_whole_rows(parameter), bool(request & LOGITS))
     if index is not None and request & DISTINCT:
-        return [rows.floored(_conditional_log_probs(rows, index)).to(parameter.dtype)]
+        return [rows.floored(gathered(_conditional_log_probs, rows, index)).to(parameter.dtype)]
     probs, logs = rows.normalize(rows.working)
     outputs = []
     if index is not None:

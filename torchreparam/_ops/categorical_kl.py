@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.dispatch import kernels_for
+from torchreparam._ops.distributed import in_whole_rows
 from torchreparam._ops.fallback import FORMULAS
 from torchreparam._ops.rows import Rows
 
@@ -21,6 +22,7 @@ def kl(p: Rows, q: Rows) -> Tensor:
 
 
 def categorical_kl(p_is_logits: bool, q_is_logits: bool, p: Tensor, q: Tensor) -> tuple[Tensor]:
+    p, q = in_whole_rows(p), in_whole_rows(q)
     dtype = torch.promote_types(p.dtype, q.dtype)
     working = torch.promote_types(dtype, torch.float32)
     probs, p_logs = Rows(p.to(working), p_is_logits).normalize(working)

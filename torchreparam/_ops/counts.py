@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.dispatch import kernels_for
-from torchreparam._ops.distributed import agreed, is_distributed, whole
+from torchreparam._ops.distributed import gathered, is_distributed
 from torchreparam._ops.fallback import FORMULAS
 from torchreparam._ops.generator import check_generator, source
 from torchreparam._ops.keyed import key_for
@@ -20,8 +20,7 @@ def draw(rows: Rows, totals: Tensor, generator: torch.Generator | None) -> Tenso
     check_generator(generator)
     rows = Rows(rows.tensor.detach(), rows.is_logits)
     if is_distributed(rows.tensor):
-        local = Rows(whole(rows.tensor), rows.is_logits)
-        return agreed(draw(local, whole(totals), generator), rows.tensor)
+        return gathered(lambda rows, totals: draw(rows, totals, generator), rows, totals)
     kernels = kernels_for(rows.tensor, totals, dims=totals.dim() + 1)
     if kernels is not None:
         return kernels.draw_counts(*rows, totals, generator)
@@ -98,8 +97,7 @@ def entropy(rows: Rows, totals: Tensor, most: int | None) -> Tensor:
     """n H - log n! + the sum over the classes of E[log count!]. `most` is the largest total, if it
     is known without a look at `totals`."""
     if is_distributed(rows.tensor):
-        local = Rows(whole(rows.tensor), rows.is_logits)
-        return agreed(entropy(local, whole(totals), most), rows.tensor)
+        return gathered(lambda rows, totals: entropy(rows, totals, most), rows, totals)
     if most is None:
         most = int(totals.max()) if totals.numel() and not totals.is_meta else 0
     rows.require_no_negative_weight()

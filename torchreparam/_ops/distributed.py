@@ -4,6 +4,7 @@ Ranks may have one seed or a seed each. Left to themselves, shards would then re
 noise, or replicas would disagree. So every rank makes the whole draw, and all take the first one's.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +22,7 @@ def whole(tensor: Any) -> Tensor:
 
 
 def in_whole_rows(tensor: Any) -> Tensor:
-    """With no shards along the last dimension, where DTensor can't differentiate `gather`."""
+    """With no shards along the last dimension, where DTensor refuses some of our steps."""
     if not is_distributed(tensor):
         return tensor
     from torch.distributed.tensor import Replicate
@@ -36,3 +37,21 @@ def agreed(result: Tensor, parameter: Any) -> Tensor:
     from torch.distributed.tensor import DTensor  # slow to import, but the caller already has
 
     return DTensor.from_local(result.contiguous(), parameter.device_mesh, run_check=True)
+
+
+def gathered(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Calls a function that draws, or that uses an op which some versions of DTensor lack.
+
+    Each argument is a tensor, or a named tuple that starts with one.
+    """
+    for each in arguments:
+        tensor = each[0] if isinstance(each, tuple) else each
+        if is_distributed(tensor):
+            return agreed(function(*map(_whole_argument, arguments)), tensor)
+    return function(*arguments)
+
+
+def _whole_argument(argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return type(argument)(whole(argument[0]), *argument[1:])
+    return whole(argument)
