@@ -103,23 +103,11 @@ uint32_t score_counts(const CountScore& job, double* log_prob, int64_t begin, in
       return kNegativeWeight;
     }
     Row<double, math::Weights>(job.counts, position).copy(counts.data());
-    const double trials = std::reduce(counts.begin(), counts.end());
-    const double log_total = math::log_total(wide.mass), per_weight = trials / wide.mass.total;
-    double unseen = 0, cost = 0;
-    bool impossible = false;
+    math::CountTerms<Form> terms(wide.mass, std::reduce(counts.begin(), counts.end()), log_floor);
     for (int64_t k = 0; k < classes; ++k) {
-      if (counts[k] == 0) {
-        unseen += wide.weights[k];
-        continue;
-      }
-      impossible |= counts[k] < 0;
-      const double own = Form::log_prob(wide.entries[k], wide.mass.reference, log_total, log_floor);
-      const bool floored = !Form::kIsLogits && own == log_floor;
-      cost += stirling_rest(counts[k]) +
-              math::deviance(counts[k], trials, wide.weights[k] * per_weight, own, floored);
+      terms.add(wide.entries[k], wide.weights[k], counts[k], stirling_rest);
     }
-    log_prob[position] =
-        impossible ? -math::kInfinity<double> : stirling_rest(trials) - cost - unseen * per_weight;
+    log_prob[position] = terms.log_prob(stirling_rest);
   }
   return 0;
 }
@@ -142,9 +130,8 @@ uint32_t differentiate_counts(const CountScore& job, const double* upstream, voi
       }
     }
     for (int64_t k = 0; k < classes; ++k) {
-      const bool constant = Form::kIsLogits ? wide.entries[k] == -math::kInfinity<double>
-                                            : wide.weights[k] < job.rows.floor * wide.mass.total;
-      if (constant) hits[k] = 0;
+      if (!math::counts_have_gradient<Form>(wide.entries[k], wide.mass, job.rows.floor))
+        hits[k] = 0;
     }
     const auto terms =
         math::row_terms<Doubles>(wide.mass, std::reduce(hits.begin(), hits.end()), 0);
@@ -164,6 +151,8 @@ uint32_t differentiate_counts(const CountScore& job, const double* upstream, voi
 }  // namespace
 
 uint32_t run(const RowCounts& job) {
+  if (!std::all_of(job.totals, job.totals + job.rows.count * job.draws, RowCounts::is_exact))
+    return kBadTotal;
   return share_items(job.rows, job.rows.count * job.draws, 32 * job.rows.classes(),
                      [&](auto form, int64_t begin, int64_t end) {
                        return draw_counts<decltype(form)>(job, begin, end);

@@ -1,4 +1,6 @@
 // Draws without replacement, and the log-prob of each given those before it.
+#include "math/distinct.h"
+
 #include "cpu/row.h"
 
 namespace torchreparam::cpu {
@@ -24,8 +26,6 @@ class Urn {
 
   int64_t& index(int64_t draw) const { return index_[draw * picks_.draw_step]; }
 
-  // The classes with the largest log-weight plus Gumbel noise, in order, are a draw without
-  // replacement (Kool, van Hoof and Welling, "Stochastic beams and where to find them", 2019).
   bool draw(const RowScan& scan) {
     const int64_t classes = rows_.classes();
     double largest = Form::template kLeastReference<T>;
@@ -44,7 +44,7 @@ class Urn {
         const Doubles entry = load_wide(&entries_[first + i]);
         const Doubles gumbel = math::gumbel(load<Doubles>(noise + i));
         store(noise + i, gumbel);
-        store(score + i, (Form::kIsLogits ? entry - largest : math::log(entry)) + gumbel);
+        store(score + i, math::race_score<Form>(entry, largest, gumbel));
       }
       for (int i = 0; i < count; ++i) {
         if (score[i] < bar || entries_[first + i] == Form::template kMasked<T>) continue;
@@ -80,16 +80,6 @@ class Urn {
   }
 
  private:
-  struct Runner {
-    double score, noise;
-    int64_t index;
-
-    // Far below the largest logit the noise is rounded out of the score, so it breaks the ties.
-    bool operator<(const Runner& other) const {
-      return score != other.score ? score > other.score : noise > other.noise;
-    }
-  };
-
   // Returns the score that a class must now reach.
   double keep_best() {
     std::nth_element(runners_.begin(), runners_.begin() + picks_.draws - 1, runners_.end());
@@ -108,7 +98,7 @@ class Urn {
   int64_t row_ = 0;
   int64_t* index_ = nullptr;
   std::vector<T> entries_;
-  std::vector<Runner> runners_;
+  std::vector<math::Runner> runners_;
   std::vector<Mass> parts_;
 
  public:
@@ -131,8 +121,6 @@ void scan_rows(const RowScan& scan, int64_t begin, int64_t end, Faults& faults) 
   }
 }
 
-// A class is in the total of each draw up to its own. `carried` sums their upstream gradients, each
-// times the share of its total that is left, which makes them one draw from what is left.
 template <class T, class Form>
 void differentiate_rows(const RowGradient& job, int64_t begin, int64_t end, Faults& faults) {
   Urn<T, Form> urn(job.rows, job.picks, faults);
@@ -146,11 +134,8 @@ void differentiate_rows(const RowGradient& job, int64_t begin, int64_t end, Faul
       const double entry = urn.picked[draw];
       double hit = static_cast<const T*>(job.of_log_prob)[job.picks.position(r, draw)];
       if (!is_above_floor<Form>(entry, mass, job.rows.floor)) hit = 0;
-      carried *= Form::weight(mass.reference, before.reference) * mass.total / before.total;
-      carried += hit;
-      const math::RowTerms<double> terms{mass.reference, 1 / mass.total, 0, 0, carried, 0};
-      own[draw] = {urn.index(draw),
-                   Form::gradient(entry, Form::weight(entry, mass.reference), hit, terms)};
+      carried = carried * math::share_left<Form>(mass, before) + hit;
+      own[draw] = {urn.index(draw), math::gradient_of_drawn<Form>(entry, mass, hit, carried)};
     }
     std::sort(own.begin(), own.end(), [](auto a, auto b) { return a.first < b.first; });
     const Row<T, Form> row(job.rows, r);

@@ -10,6 +10,8 @@ uint32_t run(const RowScan& scan);
 uint32_t run(const RowGradient& job);
 uint32_t run(const RowCounts& job);
 
+inline bool are_valid(const Rows& rows) { return run(RowScan{rows}) == 0; }
+
 // `log_prob` and `upstream` have one element for each row of the counts, and `gradient` is dense
 // and in the dtype of the job's rows.
 uint32_t find_log_probs(const CountScore& job, double* log_prob);

@@ -36,6 +36,8 @@ struct Operand {
   // has data, the noise is written there.
   bool is_noise;
   int64_t strides[kMaxDims];  // in elements
+  // On a GPU, what an input with no data reads as: a scalar that was in the host's memory.
+  double constant;
 };
 
 // Dimensions run from the innermost, and none is empty.

@@ -41,7 +41,13 @@ struct Picks {
 };
 
 // What a loop found wrong. It still ends, and touches no memory that it should not.
-enum Fault : uint32_t { kNoMass = 1, kNegativeWeight = 2, kNoSuchClass = 4, kTooFewClasses = 8 };
+enum Fault : uint32_t {
+  kNoMass = 1,
+  kNegativeWeight = 2,
+  kNoSuchClass = 4,
+  kTooFewClasses = 8,
+  kBadTotal = 16
+};
 
 // The picks are drawn if there is a key or there are uniforms, and else they are read.
 struct RowScan {
@@ -72,6 +78,9 @@ struct RowCounts {
   const int64_t* totals;
   const int64_t* key;
   double* counts;
+
+  // A double holds every count up to such a total.
+  static constexpr bool is_exact(int64_t total) { return total >= 0 && total <= int64_t{1} << 53; }
 };
 
 // Rows, and counts of shape (draws, rows, classes) to score under them.

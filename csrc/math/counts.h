@@ -6,7 +6,7 @@
 // For a count of 0, the first is 0 and the second is the expected count.
 #pragma once
 
-#include "math/elementary.h"
+#include "math/categorical.h"
 
 namespace torchreparam::math {
 
@@ -27,6 +27,49 @@ TR_INLINE double deviance(double count, double trials, double expected, double l
   const double excess = count - expected;
   const bool near = !floored && ::fabs(excess) < expected / 2;
   return count * (near ? ::log1p(excess / expected) : log(count / trials) - log_prob) - excess;
+}
+
+struct StirlingRest {
+  TR_INLINE double operator()(double x) const { return stirling_rest(x); }
+};
+
+// The log-prob of one row of counts, gathered class by class. `rest` is like StirlingRest.
+template <class Form>
+struct CountTerms {
+  double reference, log_total, log_floor, trials, per_weight;
+  double unseen = 0, cost = 0;  // the weight of the classes with no count, and the others' terms
+  int negatives = 0;
+
+  TR_INLINE CountTerms(const Mass<double>& mass, double trials, double log_floor)
+      : reference(mass.reference),
+        log_total(math::log_total(mass)),
+        log_floor(log_floor),
+        trials(trials),
+        per_weight(trials / mass.total) {}
+
+  template <class Rest>
+  TR_INLINE void add(double entry, double weight, double count, Rest rest) {
+    if (count == 0) {
+      unseen += weight;
+      return;
+    }
+    negatives |= count < 0;
+    const double own = Form::log_prob(entry, reference, log_total, log_floor);
+    const bool floored = !Form::kIsLogits && own == log_floor;
+    cost += rest(count) + deviance(count, trials, weight * per_weight, own, floored);
+  }
+
+  template <class Rest>
+  TR_INLINE double log_prob(Rest rest) const {
+    if (negatives > 0) return -kInfinity<double>;
+    return (trials == 0 ? 0 : rest(trials)) - cost - unseen * per_weight;
+  }
+};
+
+// The log-prob of a masked class is a constant, and so is the floor.
+template <class Form>
+TR_INLINE bool counts_have_gradient(double entry, const Mass<double>& mass, double floor) {
+  return Form::kIsLogits ? entry != -kInfinity<double> : is_above_floor<Form>(entry, mass, floor);
 }
 
 }  // namespace torchreparam::math

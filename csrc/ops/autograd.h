@@ -2,6 +2,8 @@
 // launch; a single op is the case of one.
 #pragma once
 
+#include <ATen/ops/stack.h>
+
 #include "ops/elementwise.h"
 
 namespace torchreparam::ops {
@@ -43,6 +45,7 @@ struct Elementwise : torch::autograd::Function<Elementwise> {
     const std::vector<int64_t> packed = context->saved_data["calls"].toIntVector();
     const bool total = packed[0];
     const variable_list all_saved = context->get_saved_variables();
+    const OnDevice on_device(all_gradients);
     const bool served = kernels_serve_backward(all_gradients, all_saved);
     at::TensorList saved = all_saved, gradients = all_gradients;
     Launch launch;
@@ -100,6 +103,7 @@ struct Elementwise : torch::autograd::Function<Elementwise> {
 
   // The terms are our own tensors of doubles.
   static Tensor add_up(at::TensorList terms) {
+    if (!kOnHost) return terms.size() == 1 ? terms[0] : at::stack(terms).sum(0);
     const Tensor sum = terms[0].contiguous();
     double* const to = sum.data_ptr<double>();
     for (const Tensor& term : terms.slice(1)) {
@@ -135,6 +139,7 @@ inline variable_list run_members(const std::string& name, const variable_list& a
   const size_t count = op->signature.arguments;
   TORCH_CHECK_VALUE(!members.empty() && arguments.size() == count * members.size(), name, " takes ",
                     count, " tensors for each of one or more members");
+  const OnDevice on_device(arguments);
   std::vector<Call> calls;
   calls.reserve(members.size());
   for (const auto& [logs, shape, event_dims] : members) {

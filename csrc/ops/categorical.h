@@ -43,8 +43,8 @@ struct Categorical : torch::autograd::Function<Categorical> {
       if (request & kLogProb) found.log_prob = space.empty(input.working());
     }
     if (request & kEntropy) found.entropy = Space(input.batch()).empty(input.working());
-    if (for_backward && cpu::keeps_masses(scan.rows, scan.picks)) {
-      found.masses = at::detail::empty_cpu({scan.rows.count, 3}, at::kDouble);
+    if (for_backward && loops::keeps_masses(scan.rows, scan.picks)) {
+      found.masses = ops::empty({scan.rows.count, 3}, at::kDouble);
     }
     scan.picks.index = data_or_null<int64_t>(found.index);
     scan.key = data_or_null<int64_t>(source.key);
@@ -52,7 +52,7 @@ struct Categorical : torch::autograd::Function<Categorical> {
     scan.log_prob = data_or_null(found.log_prob);
     scan.entropy = data_or_null(found.entropy);
     scan.masses = data_or_null<math::Mass<double>>(found.masses);
-    if (scan.rows.count > 0) input.raise(cpu::run(scan), source.draws());
+    if (scan.rows.count > 0) input.raise(loops::run(scan), source.draws());
     found.log_prob = dense(found.log_prob, parameter.scalar_type());
     found.entropy = dense(found.entropy, parameter.scalar_type());
     return found;
@@ -81,6 +81,7 @@ struct Categorical : torch::autograd::Function<Categorical> {
                                 gradients)[0];
       return result;
     }
+    const OnDevice on_device(parameter);
     const RowTensor input(parameter, request & kLogits);
     const Tensor of_log_prob = dense(request & kLogProb ? gradients[0] : Tensor(), input.working());
     const Tensor of_entropy =
@@ -101,9 +102,9 @@ struct Categorical : torch::autograd::Function<Categorical> {
     const bool unchanged =
         (!of_log_prob.defined() || of_log_prob.sizes() == index.sizes()) &&
         (!of_entropy.defined() || of_entropy.sizes() == input.batch()) &&
-        (!cpu::keeps_masses(job.rows, job.picks) || masses.numel() == 3 * job.rows.count);
+        (!loops::keeps_masses(job.rows, job.picks) || masses.numel() == 3 * job.rows.count);
     TORCH_CHECK(unchanged, "a tensor that a Categorical saved for backward has changed its shape");
-    if (job.rows.count > 0) input.raise(cpu::run(job), false);
+    if (job.rows.count > 0) input.raise(loops::run(job), false);
     return result;
   }
 };
@@ -128,6 +129,7 @@ inline variable_list score_classes(const Tensor& parameter, int64_t request,
                                    const std::optional<Tensor>& value) {
   TORCH_CHECK_VALUE(value.has_value() == bool(request & kLogProb),
                     "give a value if, and only if, request asks for a log-prob");
+  const OnDevice on_device(parameter);
   if (!value) return run_categorical(parameter, request, {});
   return run_categorical(parameter, request, {*value, {}, {}, Shape(value->sizes())});
 }
@@ -135,18 +137,21 @@ inline variable_list score_classes(const Tensor& parameter, int64_t request,
 inline variable_list draw_classes(const Tensor& parameter, int64_t request,
                                   const std::vector<int64_t>& shape,
                                   const std::optional<at::Generator>& generator) {
+  const OnDevice on_device(parameter);
   return run_categorical(parameter, request, {{}, draw_key(generator), {}, Shape(shape)});
 }
 
 // The classes alone, for a program that draws its own key.
 inline Tensor classes_of_key(const Tensor& key, const Tensor& parameter, int64_t request,
                              const std::vector<int64_t>& shape) {
+  const OnDevice on_device(parameter);
   check_key(key);
   return run_categorical(parameter, request, {{}, dense(key, at::kLong), {}, Shape(shape)})[0];
 }
 
 // The draw that each of the given uniforms stands for.
 inline variable_list classes_at(const Tensor& parameter, int64_t request, const Tensor& uniforms) {
+  const OnDevice on_device(parameter);
   return run_categorical(parameter, request,
                          {{}, {}, dense(uniforms, at::kDouble), Shape(uniforms.sizes())});
 }

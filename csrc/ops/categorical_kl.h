@@ -56,13 +56,14 @@ struct CategoricalKl : torch::autograd::Function<CategoricalKl> {
   // If `kept` is given, it gets what backward will need.
   static Tensor run(const Tensor& p, const Tensor& q, bool p_is_logits, bool q_is_logits,
                     Tensor* kept) {
+    const OnDevice on_device(p);
     const PairTensors input(p, p_is_logits, q, q_is_logits);
     const Tensor kl = Space(input.batch()).empty(input.working());
-    if (kept && cpu::keeps_divergences(input.pairs({}))) {
-      *kept = at::detail::empty_cpu({input.kept_size()}, at::kDouble);
+    if (kept && loops::keeps_divergences(input.pairs({}))) {
+      *kept = ops::empty({input.kept_size()}, at::kDouble);
     }
     if (input.count() > 0) {
-      input.raise(cpu::find_kl(input.pairs(kept ? *kept : Tensor()), data_or_null(kl)));
+      input.raise(loops::find_kl(input.pairs(kept ? *kept : Tensor()), data_or_null(kl)));
     }
     return dense(kl, c10::promoteTypes(p.scalar_type(), q.scalar_type()));
   }
@@ -89,18 +90,19 @@ struct CategoricalKl : torch::autograd::Function<CategoricalKl> {
       result.resize(4);
       return result;
     }
+    const OnDevice on_device(p);
     const PairTensors input(p, p_is_logits, q, q_is_logits);
     const Tensor upstream = dense(gradients[0], input.working());
     const Tensor kept = dense(saved[2], at::kDouble);
     PairGradient job{input.pairs(kept), data_or_null(upstream)};
     const bool unchanged = upstream.sizes() == input.batch() &&
-                           (!cpu::keeps_divergences(job.pairs) ||
+                           (!loops::keeps_divergences(job.pairs) ||
                             (kept.defined() && kept.numel() == input.kept_size()));
     TORCH_CHECK(unchanged, "a tensor that a KL saved for backward has changed its shape");
     variable_list result(4);
     if (needed[0]) job.of_p = input.gradient_of(p, result[0]);
     if (needed[1]) job.of_q = input.gradient_of(q, result[1]);
-    if (input.count() > 0) cpu::run(job);
+    if (input.count() > 0) loops::run(job);
     result[0] = dense(result[0], p.scalar_type());
     result[1] = dense(result[1], q.scalar_type());
     return result;

@@ -9,25 +9,23 @@ namespace torchreparam::ops {
 // Multinomial counts in float64. `totals` has shape (..., *batch).
 inline Tensor counts_of_key(const Tensor& given_key, const Tensor& parameter, bool is_logits,
                             const Tensor& totals) {
+  const OnDevice on_device(parameter);
   check_key(given_key);
   const RowTensor input(parameter, is_logits);
   const int64_t draws = input.picks(totals.sizes(), false, false).draws;
   Shape shape(totals.sizes());
   shape.push_back(input.rows().classes());
   const Tensor counts = Space(shape).empty(at::kDouble), trials = dense(totals, at::kLong);
-  const int64_t* first = data_or_null<int64_t>(trials);
-  const auto is_exact = [](int64_t total) { return total >= 0 && total <= int64_t{1} << 53; };
-  TORCH_CHECK_VALUE(std::all_of(first, first + trials.numel(), is_exact),
-                    "total_count must be from 0 to 2**53");
   const Tensor key = dense(given_key, at::kLong);
-  const RowCounts job{input.rows(), draws, first, data_or_null<int64_t>(key),
-                      data_or_null<double>(counts)};
-  if (draws > 0) input.raise(cpu::run(job), true);
+  const RowCounts job{input.rows(), draws, data_or_null<int64_t>(trials),
+                      data_or_null<int64_t>(key), data_or_null<double>(counts)};
+  if (draws > 0) input.raise(loops::run(job), true);
   return counts;
 }
 
 inline Tensor draw_counts(const Tensor& parameter, bool is_logits, const Tensor& totals,
                           const std::optional<at::Generator>& generator) {
+  const OnDevice on_device(parameter);
   return counts_of_key(draw_key(generator), parameter, is_logits, totals);
 }
 
@@ -39,7 +37,7 @@ struct CountsLogProb : torch::autograd::Function<CountsLogProb> {
     const CountScore job = job_of(input, counts);
     const Tensor log_prob = Space(counts.batch()).empty(at::kDouble);
     if (job.counts.count > 0) {
-      input.raise(cpu::find_log_probs(job, data_or_null<double>(log_prob)), false);
+      input.raise(loops::find_log_probs(job, data_or_null<double>(log_prob)), false);
     }
     if (parameter.requires_grad()) context->save_for_backward({savable(parameter), savable(value)});
     context->saved_data["is_logits"] = is_logits;
@@ -56,13 +54,14 @@ struct CountsLogProb : torch::autograd::Function<CountsLogProb> {
                                 {true}, gradients)[0];
       return result;
     }
+    const OnDevice on_device(parameter);
     const RowTensor input(parameter, is_logits), counts(value, false);
     const CountScore job = job_of(input, counts);
     const Tensor upstream = dense(gradients[0], at::kDouble);
     TORCH_CHECK(upstream.sizes() == counts.batch(), "value has changed its shape since forward");
     result[0] = Space(parameter.sizes()).empty(parameter.scalar_type());
     if (job.rows.count == 0) return result;
-    input.raise(cpu::find_gradient(job, data_or_null<double>(upstream), data_or_null(result[0])),
+    input.raise(loops::find_gradient(job, data_or_null<double>(upstream), data_or_null(result[0])),
                 false);
     return result;
   }
@@ -77,6 +76,7 @@ struct CountsLogProb : torch::autograd::Function<CountsLogProb> {
 };
 
 inline Tensor counts_log_prob(const Tensor& parameter, bool is_logits, const Tensor& value) {
+  const OnDevice on_device(parameter);
   check_ordinary(parameter);
   check_ordinary(value);
   TORCH_CHECK_VALUE(!value.requires_grad(), "this kernel gives value no gradient");

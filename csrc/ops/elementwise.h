@@ -49,7 +49,7 @@ class Call {
     TORCH_CHECK_TYPE(kernel_dtype(dtype), "dtype must be floating-point, not ", dtype);
     in_double_ = dtype == at::kDouble;
     for (const Tensor& argument : arguments) {
-      check_ordinary(argument);
+      check_ordinary(argument, true);
       if (!broadcasts_to(argument.sizes(), shape_)) {
         const auto wider = at::infer_size_dimvector(argument.sizes(), shape_);
         shape_.assign(wider.begin(), wider.end());
@@ -168,8 +168,7 @@ class Call {
       if (arguments[i].defined()) continue;
       // The op is linear in an argument that was not saved, so any value will do.
       const auto& [shape, dtype] = arguments_[i];
-      const Tensor zero = at::detail::empty_strided_cpu(shape, Shape(shape.size(), 0), dtype);
-      if (zero.numel() > 0) memset(zero.data_ptr(), 0, zero.element_size());
+      const Tensor zero = ops::empty_strided(shape, Shape(shape.size(), 0), dtype).zero_();
       arguments[i] = zero.set_requires_grad(needed[i]);
     }
     const Tensor noise =
@@ -192,9 +191,10 @@ class Call {
   bool is_log(int argument) const { return math::Options{logs_}.is_log(argument); }
   int64_t summed_dims(int output) const { return output == signature().summed ? event_dims_ : 0; }
 
-  // Reading noise back costs less than making it again. It is kept if it is small, or no larger
-  // than an argument that the caller holds anyway.
+  // On a CPU, reading noise back costs less than making it again. It is kept if it is small, or no
+  // larger than an argument that the caller holds anyway.
   bool keeps_noise(int64_t elements) const {
+    if (!kOnHost) return false;
     constexpr int64_t kSmall = 4096;
     return elements <= kSmall ||
            std::any_of(arguments_.begin(), arguments_.end(), [&](const Argument& argument) {

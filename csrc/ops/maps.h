@@ -1,30 +1,25 @@
 // From tensors to the plain structs that the loops take.
 #pragma once
 
-#include <ATen/EmptyTensor.h>
-#include <ATen/Parallel.h>
 #include <c10/util/safe_numerics.h>
 
 #include <numeric>
 
-#include "cpu/cpu.h"
 #include "math/formulas.h"
 #include "ops/served.h"
 
-void torchreparam::cpu::parallel_for(int64_t count, int64_t grain,
-                                     const std::function<void(int64_t, int64_t)>& body) {
-  at::parallel_for(0, count, grain, body);
-}
-
 namespace torchreparam::ops {
 
-using at::IntArrayRef;
-using at::Tensor;
 using Shape = c10::SmallVector<int64_t, 6>;
 
-inline void check_ordinary(const Tensor& tensor) {
-  TORCH_CHECK_TYPE(tensor.defined() && is_ordinary(tensor),
-                   "the kernels take dense CPU tensors of at most ", kMaxDims, " dimensions");
+// Only an input of a map may be a scalar on the host.
+inline void check_ordinary(const Tensor& tensor, bool is_map_input = false) {
+  TORCH_CHECK_TYPE(tensor.defined() && is_ordinary(tensor), "the kernels take dense ",
+                   c10::DeviceTypeName(kDeviceType), " tensors of at most ", kMaxDims,
+                   " dimensions");
+  TORCH_CHECK(
+      kOnHost || tensor.device() == current_device() || (is_map_input && is_host_scalar(tensor)),
+      "expected all tensors on ", current_device(), ", but one is on ", tensor.device());
   TORCH_CHECK(tensor.numel() == 0 || tensor.storage().data() != nullptr, "a tensor of shape ",
               tensor.sizes(), " has had its memory freed");
 }
@@ -83,7 +78,7 @@ class Space {
       strides[own] = stride;
       stride *= std::max<int64_t>(sizes[own], 1);
     }
-    return at::detail::empty_strided_cpu(sizes, strides, dtype);
+    return ops::empty_strided(sizes, strides, dtype);
   }
 
   Tensor empty(at::ScalarType dtype) const { return empty(shape_, dtype, 0); }
@@ -133,20 +128,16 @@ class Launch {
 
   // An undefined tensor is dropped, and one smaller than the shape gets sums.
   void add_output(const Tensor& tensor, int64_t missing_dims = 0) {
-    const Operand& operand = next_operand(tensor, missing_dims);
+    next_operand(tensor, missing_dims);
     ++maps_.back().output_count;
-    if (space_->elements() > 0 || !operand.data) return;
-    for (int64_t i = 0; i < tensor.numel(); ++i) {  // each is a sum of nothing
-      memset(static_cast<char*>(operand.data) + i * tensor.element_size(), 0,
-             tensor.element_size());
-    }
+    if (space_->elements() == 0 && tensor.defined()) tensor.zero_();  // each is a sum of nothing
   }
 
   void run() {
     const auto is_empty = [](const Map& map) { return map.elements() == 0; };
     maps_.erase(std::remove_if(maps_.begin(), maps_.end(), is_empty), maps_.end());
     for (Map& map : maps_) map.coalesce();
-    cpu::run(maps_.data(), maps_.size());
+    loops::run(maps_.data(), maps_.size());
   }
 
  private:
@@ -154,9 +145,13 @@ class Launch {
     Map& map = maps_.back();
     Operand& operand = map.operands[map.operand_count()];
     if (!tensor.defined()) return operand;
-    check_ordinary(tensor);
+    check_ordinary(tensor, true);
     const auto dtype = kernel_dtype(tensor.scalar_type());
     TORCH_CHECK_TYPE(dtype, "the kernels take floating-point tensors, not ", tensor.scalar_type());
+    if (is_host_scalar(tensor)) {
+      operand.constant = tensor.item<double>();
+      return operand;
+    }
     const IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
     const IntArrayRef shape = space_->shape().slice(0, map.dims - missing_dims);
     TORCH_CHECK(broadcasts_to(sizes, shape), "a tensor of shape ", sizes,

@@ -15,10 +15,17 @@ namespace {
 // starts here, and pybind11's dispatch would cost more than the answer.
 PyObject* serves(PyObject*, PyObject* const* tensors, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  return PyBool_FromLong(is_eager() && std::all_of(tensors, tensors + count, [](PyObject* tensor) {
-                           return THPVariable_CheckExact(tensor) &&
-                                  is_ordinary(THPVariable_Unpack(tensor));
-                         }));
+  std::optional<c10::Device> device;
+  const auto is_served = [&](PyObject* object) {
+    if (!THPVariable_CheckExact(object)) return false;
+    const Tensor& tensor = THPVariable_Unpack(object);
+    if (!is_ordinary(tensor)) return false;
+    if (kOnHost || is_host_scalar(tensor)) return true;
+    if (!device) device = tensor.device();
+    return tensor.device() == device;
+  };
+  return PyBool_FromLong(is_eager() && std::all_of(tensors, tensors + count, is_served) &&
+                         (kOnHost || device));
   END_HANDLE_TH_ERRORS
 }
 
@@ -38,6 +45,7 @@ void bind_elementwise(py::module_& module, int op) {
        [op](const variable_list& arguments, uint32_t logs, const std::vector<int64_t>& shape,
             at::ScalarType dtype, int64_t event_dims,
             const std::optional<at::Generator>& generator) {
+         const OnDevice on_device(arguments);
          return run_calls(arguments, Call(op, arguments, logs, shape, dtype, event_dims), false,
                           generator);
        });
@@ -46,7 +54,7 @@ void bind_elementwise(py::module_& module, int op) {
 }  // namespace
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
-  module.attr("instruction_set") = cpu::instruction_set();
+  module.attr("instruction_set") = loops::instruction_set();
   module.attr("max_dims") = kMaxDims;
   if (PyModule_AddFunctions(module.ptr(), kPlainFunctions) != 0) throw py::error_already_set();
   module.def("set_fallback",
@@ -64,6 +72,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind(module, "counts_log_prob", counts_log_prob);
   bind(module, "philox_words", philox_words);
   bind(module, "noise", [](const Tensor& key, const std::vector<int64_t>& shape, bool in_double) {
+    const OnDevice on_device(key);
     return make_noise(key, 0, shape, in_double);
   });
   for (size_t op = 0; op < kOps.size(); ++op) bind_elementwise(module, op);

@@ -10,29 +10,30 @@ namespace torchreparam::ops {
 
 // The same draw as torch.randint(2**32, (4,)), so seeding and `generator=` are torch's.
 inline Tensor draw_key(const std::optional<at::Generator>& generator) {
-  const Tensor key = at::detail::empty_cpu({4}, at::kLong);
+  const Tensor key = ops::empty({4}, at::kLong);
   const at::AutoDispatchBelowADInplaceOrView no_bookkeeping;
   return key.random_(0, int64_t{1} << 32, generator);
 }
 
 inline Tensor make_noise(const Tensor& key, uint32_t stream, IntArrayRef shape, bool in_double) {
-  const Tensor noise = at::detail::empty_cpu(shape, in_double ? at::kDouble : at::kFloat);
+  const Tensor noise = ops::empty(shape, in_double ? at::kDouble : at::kFloat);
   // Flat, so that the shape may have any number of dimensions.
   const Space space(Shape{noise.numel()});
   Launch launch;
   launch.add_map(math::kPassId<math::Copy>, space, in_double);
-  launch.add_noise(key, stream, noise.data_ptr());
-  launch.add_output({});
+  launch.add_noise(key, stream, kOnHost ? noise.data_ptr() : nullptr);
+  launch.add_output(kOnHost ? Tensor() : noise.view(space.shape()));
   launch.run();
   return noise;
 }
 
 inline Tensor philox_words(const Tensor& key, int64_t count) {
+  const OnDevice on_device(key);
   check_key(key);
   TORCH_CHECK_VALUE(count >= 0 && count % 64 == 0, "count must be a multiple of 64, not ", count);
-  const Tensor words = at::detail::empty_cpu({count}, at::kInt);
-  cpu::philox_words(load_key(key.contiguous().const_data_ptr<int64_t>(), 0), count,
-                    static_cast<uint32_t*>(words.data_ptr()));
+  const Tensor words = ops::empty({count}, at::kInt);
+  loops::philox_words(load_key(key.cpu().contiguous().const_data_ptr<int64_t>(), 0), count,
+                      static_cast<uint32_t*>(words.data_ptr()));
   return words;
 }
 

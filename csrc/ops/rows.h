@@ -1,7 +1,6 @@
 // From tensors to the plain structs that the row loops take, and from their faults to errors.
 #pragma once
 
-#include "cpu/rows.h"
 #include "ops/noise.h"
 
 namespace torchreparam::ops {
@@ -48,6 +47,7 @@ class RowTensor {
 
   // A row with no mass has NaN for its log-probs, so it is an error only for a draw.
   void raise(uint32_t faults, bool draws) const {
+    TORCH_CHECK_VALUE(!(faults & kBadTotal), "total_count must be from 0 to 2**53");
     TORCH_CHECK(!(faults & kNegativeWeight), "probs must not hold a negative weight");
     TORCH_CHECK(!(faults & kNoSuchClass), "value must hold class indices from 0 to ",
                 rows_.classes() - 1);
@@ -79,8 +79,9 @@ T* data_or_null(const Tensor& tensor) {
 
 // Whether each row has mass, and holds no NaN, +inf or negative weight.
 inline bool rows_are_valid(const Tensor& parameter, bool is_logits) {
+  const OnDevice on_device(parameter);
   const RowTensor input(parameter, is_logits);
-  return input.rows().count == 0 || cpu::run(RowScan{input.rows()}) == 0;
+  return input.rows().count == 0 || loops::are_valid(input.rows());
 }
 
 }  // namespace torchreparam::ops

@@ -1,11 +1,10 @@
 // What the kernels can serve. Everything else goes to plain torch.
 #pragma once
 
-#include <ATen/core/Tensor.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include "loops/map.h"
+#include "ops/device.h"
 
 namespace torchreparam::ops {
 
@@ -33,12 +32,16 @@ inline bool is_eager() {
          !c10::impl::dispatch_mode_enabled();
 }
 
-// A dense CPU tensor with memory of its own, and with no tangent.
-inline bool is_ordinary(const at::Tensor& tensor) {
+// A dense tensor on this kind of device, or a host scalar, with memory of its own and no tangent.
+inline bool is_ordinary(const Tensor& tensor) {
   using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kOrdinary{Key::CPU, Key::AutogradCPU, Key::ADInplaceOrView,
-                                          Key::AutocastCPU, Key::Negative};
-  return kOrdinary.isSupersetOf(tensor.key_set()) && tensor.has_storage() &&
+  using Backend = c10::BackendComponent;
+  const Backend backend =
+      is_host_scalar(tensor) ? Backend::CPUBit : c10::toBackendComponent(Key::TR_DEVICE_TYPE);
+  const c10::DispatchKeySet ordinary = c10::DispatchKeySet{Key::Dense, Key::Negative} |
+                                       c10::getAutogradRelatedKeySetFromBackend(backend) |
+                                       c10::getAutocastRelatedKeySetFromBackend(backend);
+  return ordinary.isSupersetOf(tensor.key_set()) && tensor.has_storage() &&
          tensor.dim() <= kMaxDims && !tensor._fw_grad(/*level=*/0).defined();
 }
 

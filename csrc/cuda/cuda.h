@@ -1,0 +1,33 @@
+// The CUDA loops, as csrc/ops/ sees them. They take what those of csrc/cpu/ take, with pointers to
+// the device's memory, and queue their kernels on the current stream. Only `are_valid` waits for
+// the device. No result depends on the card, or on the order in which threads run.
+#pragma once
+
+#include "loops/rows.h"
+
+namespace torchreparam::cuda {
+
+// Neighbouring maps of one pass share a launch. No noise input has data: to make noise again is
+// cheaper here than to read it back.
+void run(const Map* maps, int64_t count);
+
+void philox_words(const math::Key& key, int64_t count, uint32_t* words);
+
+// These return runtime::faults().
+uint32_t run(const RowScan& scan);
+uint32_t run(const RowGradient& job);
+uint32_t run(const RowCounts& job);
+uint32_t find_log_probs(const CountScore& job, double* log_prob);
+uint32_t find_gradient(const CountScore& job, const double* upstream, void* gradient);
+uint32_t find_kl(const RowPairs& pairs, void* kl);
+void run(const PairGradient& job);
+
+// Whether a scan of these rows would find no fault.
+bool are_valid(const Rows& rows);
+
+inline bool keeps_divergences(const RowPairs&) { return true; }
+inline bool keeps_masses(const Rows&, const Picks& picks) { return !picks.distinct; }
+
+inline const char* instruction_set() { return "cuda"; }
+
+}  // namespace torchreparam::cuda
