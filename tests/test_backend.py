@@ -40,9 +40,9 @@ def loader(monkeypatch):
     """The state of a new process in mode "auto", with a loader that builds nothing."""
     for name, value in {
         "_mode": "auto",
-        "_module": None,
-        "_failure": None,
-        "_warned": False,
+        "_modules": {},
+        "_failures": {},
+        "_warned": set(),
     }.items():
         monkeypatch.setattr(_backend, name, value)
     monkeypatch.setattr(_build, "load", fake := FakeLoader())

@@ -107,7 +107,7 @@ class FakeChild:
 
 @pytest.fixture
 def child(library, monkeypatch):
-    monkeypatch.setattr(builder, "_run_child", fake := FakeChild(library))
+    monkeypatch.setattr(builder, "run_child", fake := FakeChild(library))
     return fake
 
 

@@ -28,23 +28,27 @@ def _main() -> int:
     except ValueError as error:
         parser.error(str(error))
 
-    reason = "TORCHREPARAM_BACKEND=torch" if mode == "torch" else _backend.load(retry=True)
-    module = None if reason else _backend.extension()
     rows = {
         "torchreparam": _version(),
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "mode": mode,
-        "cpu": f"torch ({reason})" if reason else _backend.backend("cpu"),
     }
-    if (device := torch.accelerator.current_accelerator(check_available=True)) is not None:
-        rows[device.type] = f"{_backend.backend(device)} (there are no kernels for this device)"
-    rows["cache"] = str(_build.cache_folder())
-    if module is not None:
-        rows["library"] = str(module.__file__)
-    for label, value in rows.items():
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    libraries, failed = {}, False
+    for device in ["cpu"] if accelerator is None else ["cpu", accelerator.type]:
+        if mode == "torch":
+            rows[device] = "torch (TORCHREPARAM_BACKEND=torch)"
+        elif not _backend.has_kernels(device):
+            rows[device] = "torch (there are no kernels for this device)"
+        elif reason := _backend.load(device, retry=True):
+            rows[device], failed = f"torch ({reason})", True
+        elif module := _backend.extension(device):
+            rows[device] = module.instruction_set
+            libraries["library" if device == "cpu" else f"{device} library"] = module.__file__
+    for label, value in {**rows, "cache": _build.cache_folder(), **libraries}.items():
         print(f"{label:<14}{value}")
-    return 1 if mode == "native" and module is None else 0
+    return 1 if mode == "native" and failed else 0
 
 
 if __name__ == "__main__":

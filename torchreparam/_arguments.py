@@ -1,5 +1,6 @@
 """Turning what a caller passes into tensors and shapes, with errors that name the argument."""
 
+import math
 import numbers
 from collections.abc import Sequence
 
@@ -21,13 +22,18 @@ def as_tensors(dtype: torch.dtype | None = None, /, **arguments: Tensor | float)
         if name not in tensors:
             if not isinstance(value, numbers.Real):
                 raise ValueError(f"{name} must be a number or a Tensor, not {type(value).__name__}")
-            value = torch.tensor(
-                value,
-                dtype=dtype or torch.get_default_dtype(),
-                device=None if first is None else first.device,
-            )
+            value = _scalar(value, dtype or torch.get_default_dtype(), first)
         result.append(value)
     return result  # type: ignore[return-value]
+
+
+def _scalar(number: float, dtype: torch.dtype, like: Tensor | None) -> Tensor:
+    if like is None or like.is_cpu:
+        return torch.tensor(number, dtype=dtype, device=None if like is None else like.device)
+    # A copy from the host would wait for the device, and can't be captured in a graph.
+    if torch.finfo(dtype).max < abs(number):  # `full` would refuse what `tensor` makes infinite
+        number = math.copysign(math.inf, number)
+    return torch.full((), float(number), dtype=dtype, device=like.device)
 
 
 def common_shape(**shapes: torch.Size) -> torch.Size:

@@ -1,4 +1,4 @@
-"""Which back end serves the ops: the mode, and the extension once it is loaded.
+"""Which back end serves the ops: the mode, and each kind of device's extension once it is loaded.
 
 The state is in plain globals, which Dynamo can trace and guard.
 """
@@ -15,16 +15,18 @@ import torch
 _MODES = ("auto", "native", "torch")
 
 _mode = os.environ.get("TORCHREPARAM_BACKEND") or "auto"
-_module: ModuleType | None = None
-_failure: str | None = None
-_warned = False
+# By the type of device.
+_modules: dict[str, ModuleType] = {}
+_failures: dict[str, str] = {}
+_warned: set[str] = set()
 _lock = threading.RLock()
 
 
 def backend(device: str | torch.device = "cpu") -> str:
-    """The back end that serves `device`: `"avx2"`, `"generic"` or `"torch"`.
+    """The back end that serves `device`, which is built if need be.
 
-    Builds the kernels if need be. Devices other than the CPU use plain torch.
+    It is `"avx512"`, `"avx2"`, `"neon"` or `"generic"` for the CPU, `"cuda"` for an NVIDIA GPU, and
+    `"torch"` wherever plain torch is used.
     """
     if not isinstance(device, str | int | torch.device):
         raise TypeError(f"device must be a string or a torch.device, but got {device!r}")
@@ -32,9 +34,7 @@ def backend(device: str | torch.device = "cpu") -> str:
         device_type = torch.device(device).type
     except RuntimeError as error:
         raise ValueError(f"device must name a torch device, but got {device!r}: {error}") from None
-    if mode() == "torch" or device_type != "cpu":
-        return "torch"
-    module = extension()
+    module = extension(device_type)
     return "torch" if module is None else str(module.instruction_set)
 
 
@@ -73,45 +73,59 @@ def _bad_mode(name: str, value: object) -> ValueError:
     return ValueError(f"{name} must be 'auto', 'native' or 'torch', but got {value!r}")
 
 
-def extension() -> ModuleType | None:
-    """The native CPU module, built if need be, or None where plain torch is to be used."""
-    global _warned
-    if _module is not None and _mode in ("auto", "native"):
-        return _module
+def extension(device_type: str = "cpu") -> ModuleType | None:
+    """The native module for a type of device, built if need be, or None for plain torch."""
+    module = _modules.get(device_type)
+    if module is not None and _mode in ("auto", "native"):
+        return module
     current = mode()
-    if current == "torch" or (current == "auto" and _warned):
+    if current == "torch" or (current == "auto" and device_type in _warned):
+        return None
+    if not has_kernels(device_type):
         return None
 
     with _lock:
-        failure = load(retry=current == "native")
+        failure = load(device_type, retry=current == "native")
+        where = "" if device_type == "cpu" else " on the GPU"
         if failure is not None and current == "native":
-            raise RuntimeError(f"torchreparam has no native kernels in mode 'native'. {failure}")
-        if failure is not None and not _warned:
-            _warned = True
+            raise RuntimeError(
+                f"torchreparam has no native kernels{where} in mode 'native'. {failure}"
+            )
+        if failure is not None and device_type not in _warned:
+            _warned.add(device_type)
             warnings.warn(
-                f"torchreparam is using plain torch, which is slower than its kernels. {failure} "
-                "TORCHREPARAM_BACKEND=torch silences this warning.",
+                f"torchreparam is using plain torch{where}, which is slower than its kernels. "
+                f"{failure} TORCHREPARAM_BACKEND=torch silences this warning.",
                 RuntimeWarning,
                 stacklevel=2,
             )
-    return _module
+    return _modules.get(device_type)
 
 
-def load(*, retry: bool) -> str | None:
-    """Try for the extension, once in a process, and return the reason if there is none.
+def has_kernels(device_type: str) -> bool:
+    """Whether there is such a device here, and code to build for it."""
+    return device_type == "cpu" or (device_type == "cuda" and torch.cuda.is_available())
+
+
+def load(device_type: str = "cpu", *, retry: bool) -> str | None:
+    """Try for an extension, once in a process, and return the reason if there is none.
 
     `retry` builds even if another process has recently failed to.
     """
-    global _module, _failure
     with _lock:
-        if _module is None and _failure is None:
+        if device_type not in _modules and device_type not in _failures:
             from . import _build
 
             try:
-                _module = _build.load(_build.cpu_recipe(), retry=retry)
+                if device_type == "cpu":
+                    _modules[device_type] = _build.load(_build.cpu_recipe(), retry=retry)
+                else:
+                    from ._build import cuda
+
+                    _modules[device_type] = cuda.load_checked(retry=retry)
             except _build.BuildError as error:
-                _failure = str(error)
-        return _failure
+                _failures[device_type] = str(error)
+        return _failures.get(device_type)
 
 
 def _renew_lock() -> None:

@@ -33,7 +33,7 @@ def build(recipe: Recipe, compiler: Path, entry: Path, *, retry: bool) -> Iterat
     failure_log = entry / _FAILURE_LOG
     # Even a retry accepts a failure that came while it waited, or n processes would fail in turn.
     forgiven = _failure_time(failure_log) if retry else None
-    with _lock(entry):
+    with lock(entry):
         if library := cache.intact_library(entry):
             yield library
             return
@@ -44,7 +44,7 @@ def build(recipe: Recipe, compiler: Path, entry: Path, *, retry: bool) -> Iterat
             prefix="build-", dir=entry, ignore_cleanup_errors=True
         ) as folder:
             log, built = Path(folder, "build.log"), Path(folder, f"{recipe.name}.so")
-            status = _run_child(recipe, compiler, log)
+            status = run_child(recipe, compiler, log)
             if status in (-signal.SIGKILL, -signal.SIGTERM):
                 raise BuildError(
                     f"The build was stopped by {signal.Signals(-status).name}. If memory ran "
@@ -58,7 +58,7 @@ def build(recipe: Recipe, compiler: Path, entry: Path, *, retry: bool) -> Iterat
 
 
 @contextlib.contextmanager
-def _lock(entry: Path) -> Iterator[None]:
+def lock(entry: Path) -> Iterator[None]:
     """The system drops this lock when its holder dies, so a killed build blocks nobody."""
     with contextlib.ExitStack() as stack:
         # Where there are no locks, each process builds for itself: wasteful, but still right.
@@ -76,7 +76,7 @@ def _lock(entry: Path) -> Iterator[None]:
         yield
 
 
-def _run_child(recipe: Recipe, compiler: Path, log: Path) -> int:
+def run_child(recipe: Recipe, compiler: Path, log: Path) -> int:
     """Build in the folder of `log`, and return the exit status."""
     python, ninja = find_python(), find_ninja()
     job = {
@@ -92,7 +92,10 @@ def _run_child(recipe: Recipe, compiler: Path, log: Path) -> int:
         # ccache can't hit from a new folder, and fails where the home folder is read-only.
         "TORCH_NO_COMPILER_WRAPPER": "1",
     }
-    say(f"building the kernels in {log.parents[1]}, once, in about a minute. {_HOW_TO_SKIP}")
+    if recipe.toolkit:
+        environment["CUDA_HOME"] = recipe.toolkit.home
+    wait = "a few minutes" if recipe.toolkit else "about a minute"
+    say(f"building the kernels in {log.parents[1]}, once, in {wait}. {_HOW_TO_SKIP}")
     with (
         log.open("wb") as output,
         Progress() as progress,
@@ -130,7 +133,7 @@ def _failure_time(log: Path) -> float | None:
 
 def _failure(log: Path) -> BuildError:
     lines = _read(log).strip().splitlines()
-    errors = [line for line in lines if re.search(r"\b(error|ld):", line)]
+    errors = [line for line in lines if re.search(r"\b(error|ld|fatal) *:", line)]
     excerpt = "".join(f"    {line[:300]}\n" for line in errors[:3] or lines[-5:])
     return BuildError(
         f"The build failed:\n{excerpt}The whole output is in {log}. Mend the cause, or set CXX "

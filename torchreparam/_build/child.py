@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 _OPENMP_PROBE = """
 #include <omp.h>
@@ -62,7 +63,9 @@ def _unit(source: str) -> str:
     return str(unit)
 
 
-def _build(name: str, root: str, sources: list[str], flags: list[str]) -> None:
+def _build(
+    name: str, root: str, sources: list[str], flags: list[str], toolkit: list[Any] | None
+) -> None:
     import torch
     from torch.utils import cpp_extension
 
@@ -73,7 +76,7 @@ def _build(name: str, root: str, sources: list[str], flags: list[str]) -> None:
 
         include_paths.append(pybind11.get_include())
 
-    openmp = _openmp_flags(torch_folder)
+    openmp = [] if toolkit else _openmp_flags(torch_folder)
     # The OpenMP runtime is reached through torch's libraries, so the linker must not drop them.
     link_flags = ["-Wl,--no-as-needed"] if sys.platform == "linux" else []
 
@@ -86,12 +89,14 @@ def _build(name: str, root: str, sources: list[str], flags: list[str]) -> None:
         name,
         [_unit(source) for source in sources],
         extra_cflags=flags + openmp,
+        # Flags that name the cards keep `cpp_extension` from looking for any.
+        extra_cuda_cflags=toolkit and [*toolkit[-1], "-ccbin", shlex.quote(os.environ["CXX"])],
         extra_ldflags=link_flags,
         extra_include_paths=include_paths,
         build_directory=os.getcwd(),
         verbose=True,
     )
-    if not openmp:
+    if not openmp and not toolkit:
         print(
             f"torchreparam: {os.environ['CXX']} can't use torch's OpenMP runtime, so the kernels "
             "will run on one thread. On Linux, CXX=g++ gives them all."

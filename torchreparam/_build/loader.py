@@ -18,7 +18,7 @@ def load(recipe: Recipe, *, retry: bool = False) -> ModuleType:
     """
     if library := prebuilt.find(recipe):
         with contextlib.suppress(BuildError):  # as where the system's libraries are older
-            return _import(recipe.name, library)
+            return import_library(recipe.name, library)
     try:
         return _load_or_build(recipe, retry)
     except BuildError as error:
@@ -42,12 +42,12 @@ def _load_or_build(recipe: Recipe, retry: bool) -> ModuleType:
         key = recipe.key(compiler)
         for entry in cache.entries(key):
             if library := cache.intact_library(entry):
-                return _import(recipe.name, library)
+                return import_library(recipe.name, library)
 
         from .builder import build  # Only a miss pays for these imports.
 
         with build(recipe, compiler, cache.writable_entry(key), retry=retry) as library:
-            return _import(recipe.name, library)
+            return import_library(recipe.name, library)
     except OSError as error:
         raise BuildError(
             f"{error}. Check that path and the free space, "
@@ -55,7 +55,7 @@ def _load_or_build(recipe: Recipe, retry: bool) -> ModuleType:
         ) from error
 
 
-def _import(name: str, library: Path) -> ModuleType:
+def import_library(name: str, library: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, library)
     assert spec is not None and spec.loader is not None
     try:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-_FLAGS = (
+FLAGS = (
     "-O2",
     "-ffp-contract=off",  # Only the source fuses, so a formula has the same bits in any loop.
     "-fno-math-errno",
@@ -17,15 +17,23 @@ _FLAGS = (
     "-g0",
     "-Wno-psabi",  # Vector types never cross the library's boundary.
 )
-_AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")
+_AVX2FLAGS = ("-mavx2", "-mfma", "-mf16c")
 _INSTRUCTION_SET_FLAGS = {
-    "avx512": (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
-    "avx2": _AVX2_FLAGS,
+    "avx512": (*_AVX2FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
+    "avx2": _AVX2FLAGS,
     "neon": (),  # Every AArch64 CPU has it.
     "generic": ("-DTR_VECTOR_BYTES=16",),
 }
 
 CHILD_SCRIPT = Path(__file__).with_name("child.py")
+
+
+class Toolkit(NamedTuple):
+    """What compiles the `.cu` files of a recipe."""
+
+    home: str
+    version: str
+    flags: tuple[str, ...]
 
 
 class Recipe(NamedTuple):
@@ -35,12 +43,13 @@ class Recipe(NamedTuple):
     root: Path  # The include path. Every file under it is part of the key.
     sources: tuple[str, ...]  # Relative to `root`.
     flags: tuple[str, ...]
+    toolkit: Toolkit | None = None
 
     def key(self, compiler: Path | None) -> str:
         """The name, and a digest of all that decides the library's contents. Runs no program."""
         files = sorted(path for path in self.root.rglob("*") if path.is_file())
         facts = (
-            (self.sources, self.flags),
+            (self.sources, self.flags, self.toolkit),
             [(str(path.relative_to(self.root)), digest(path.read_bytes())) for path in files],
             digest(CHILD_SCRIPT.read_bytes()),
             compiler and _identity(compiler),
@@ -74,13 +83,13 @@ def cpu_recipe(instruction_set: str | None = None) -> Recipe:
             f"instruction_set must be one of {list(_INSTRUCTION_SET_FLAGS)}, "
             f"but got {instruction_set!r}"
         )
-    root = _source_root()
+    root = source_root()
     loops = sorted(f"cpu/{path.name}" for path in root.glob("cpu/[!.]*.cpp"))
     return Recipe(
         name=f"torchreparam_cpu_{instruction_set}",
         root=root,
         sources=("ops/module.cpp", *loops),
-        flags=_FLAGS + _INSTRUCTION_SET_FLAGS[instruction_set],
+        flags=FLAGS + _INSTRUCTION_SET_FLAGS[instruction_set],
     )
 
 
@@ -92,7 +101,7 @@ def _best_instruction_set() -> str:
     return {"AVX512": "avx512", "AVX2": "avx2"}.get(capability, "generic")
 
 
-def _source_root() -> Path:
+def source_root() -> Path:
     """`csrc/` is inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).resolve().parents[1]
     shipped = package / "_csrc"

@@ -4,28 +4,37 @@ from types import ModuleType
 
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.nn import Parameter
 
 from torchreparam import _backend
 from torchreparam._ops.fallback import differentiate
 
-_connected: ModuleType | None = None
+_connected: dict[str, ModuleType] = {}
 
 
 def kernels_for(*tensors: Tensor, dims: int = 0) -> ModuleType | None:
-    """The extension, if it can serve these tensors and a result of `dims` dimensions.
+    """The extension that can serve these tensors and a result of `dims` dimensions, if any.
 
-    It can't under a compiler, a tracer, `torch.func` or forward AD, nor for a tensor subclass or
-    another device.
+    None can under a compiler, a tracer, `torch.func` or forward AD, nor for a tensor subclass or a
+    device other than a CPU or an NVIDIA GPU.
     """
-    global _connected
     if is_compiling():
         return None
-    if _connected is None and not all(isinstance(t, Tensor) and t.is_cpu for t in tensors):
-        return None  # nothing is built for a program that has no use for it
-    extension = _backend.extension()
+    # The usual case, in one call however many the tensors are.
+    extension = _connected.get("cpu")
+    if extension is not None and extension.serves(*tensors) and extension is _backend.extension():
+        return extension if dims <= extension.max_dims else None
+    device_type = "cpu"
+    for tensor in tensors:
+        if type(tensor) not in (Tensor, Parameter):
+            return None  # nothing is built for a program that has no use for it
+        if not tensor.is_cpu:
+            device_type = "cuda" if tensor.is_cuda else tensor.device.type
+            break
+    extension = _backend.extension(device_type)
     if extension is None:
         return None
-    if extension is not _connected:
+    if _connected.get(device_type) is not extension:
         extension.set_fallback(differentiate)
-        _connected = extension
+        _connected[device_type] = extension
     return extension if extension.serves(*tensors) and dims <= extension.max_dims else None

@@ -66,6 +66,9 @@ def savable(tensor: Tensor) -> Tensor:
     return tensor.clone()
 
 
+OPS: list["Op"] = []
+
+
 class Op:
     """An elementwise op: the kernel of the formula's name, or the formula itself.
 
@@ -88,6 +91,7 @@ class Op:
         self.draws = draws
         self.summed = summed
         FORMULAS[self.name] = self.plain
+        OPS.append(self)
 
     def __call__(
         self,

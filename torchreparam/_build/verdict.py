@@ -1,0 +1,96 @@
+"""Have a library's kernels checked on each kind of card, once, and keep the verdict beside it.
+
+The check runs in a process of its own. A kernel that faults would leave the caller's CUDA context
+unusable, and the caller may be anywhere: in a graph's capture, or in the middle of a seeded run.
+"""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from .errors import BuildError
+from .recipe import digest
+from .toolchain import find_python
+
+CHECK = Path(__file__).parents[1] / "_self_check"
+CANNOT_RUN = 75  # the check's exit status when the card is busy or full, which is no verdict
+_PASSED = "passed\n"
+_SECONDS = 600
+
+
+def require_pass(name: str, library: Path, cards: Mapping[str, str], *, retry: bool) -> None:
+    """Raise `BuildError` unless the module `name` is right on each card.
+
+    `cards` maps a card's description to a device that is one. `retry` checks again after a failure.
+    """
+    for card, device in cards.items():
+        path = library.with_name(f"{library.stem}-{digest(card.encode())}.verdict")
+        verdict = _read(path)
+        if verdict is None or (retry and verdict != _PASSED):
+            verdict = _decide(name, library, device, path, stale=verdict)
+        if verdict != _PASSED:
+            raise BuildError(
+                f"The kernels failed their self-check on {card}: {verdict.splitlines()[-1]} The "
+                f"whole output is in {path}. Please report it. "
+                "`python -m torchreparam` checks again."
+            )
+
+
+def _read(path: Path) -> str | None:
+    try:
+        return path.read_text() or None
+    except OSError:
+        return None
+
+
+def _decide(name: str, library: Path, device: str, path: Path, stale: str | None) -> str:
+    from .builder import lock
+    from .progress import say
+
+    with lock(library.parent):
+        if (verdict := _read(path)) is not None and verdict != stale:
+            return verdict
+        say(f"checking the kernels on {device}, once.")
+        status, output = _run(name, library, device)
+        if status == CANNOT_RUN or status == -9:
+            raise BuildError(
+                f"The kernels' self-check could not run on {device} ({output.splitlines()[-1]}). "
+                "Run `python -m torchreparam` once while the card is free."
+            )
+        verdict = _PASSED if status == 0 else output
+        try:
+            (draft := path.with_suffix(f".{os.getpid()}")).write_text(verdict)
+            draft.replace(path)
+        except OSError:
+            pass  # A cache that can't be written to only costs the next process the same check.
+        return verdict
+
+
+def command(name: str, library: Path, device: str) -> list[str]:
+    return [find_python(), "-m", "torchreparam._self_check", name, str(library), device]
+
+
+def _run(name: str, library: Path, device: str) -> tuple[int, str]:
+    # The parent's torch and package, wherever it found them.
+    folders = [str(CHECK.parents[1]), *map(os.path.abspath, sys.path)]
+    try:
+        done = subprocess.run(
+            command(name, library, device),
+            cwd=library.parent,
+            env={
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join(folders),
+                "TORCHREPARAM_BACKEND": "torch",
+            },
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            timeout=_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return 1, f"It did not end in {_SECONDS} seconds."
+    return done.returncode, done.stdout.strip() or f"It ended with status {done.returncode}."

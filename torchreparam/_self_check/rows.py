@@ -1,0 +1,120 @@
+"""The self-check of the ops on rows of classes."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchreparam._ops import categorical as ops
+from torchreparam._ops.categorical_kl import categorical_kl
+from torchreparam._ops.counts import counts_log_prob
+from torchreparam._ops.rows import Rows
+from torchreparam._self_check import stream
+from torchreparam._self_check.compare import Bench, require
+
+# For part of a warp, for a few warps, and for several blocks.
+_SHAPES = [(70, 18), (3, 600), (2, 4500)]
+
+
+def check(bench: Bench) -> None:
+    dtypes = torch.float32, torch.float64, torch.bfloat16
+    for dtype, shape, is_logits in itertools.product(dtypes, _SHAPES, (True, False)):
+        rows = _make(bench, shape, is_logits, dtype)
+        name = f"of {rows.name} {shape} in {dtype}"
+        _check_validation(bench, name, rows)
+        for draws in 2, 40:
+            _check_draws(bench, name, rows, draws)
+            _check_distinct(bench, name, rows, min(draws, shape[1]))
+        _check_counts(bench, name, rows)
+        for other in True, False:
+            _check_kl(bench, name, rows, _make(bench, shape[1:], other, dtype))
+
+
+def _make(bench: Bench, shape: Sequence[int], is_logits: bool, dtype: torch.dtype) -> Rows:
+    return Rows(bench.uniform(shape, -2 if is_logits else 0.1, 2, dtype), is_logits)
+
+
+def _check_validation(bench: Bench, name: str, rows: Rows) -> None:
+    spoiled = rows.tensor.clone()
+    spoiled[-1, -1] = math.nan
+    found = [
+        bench.kernels.rows_are_valid(each.to(bench.device), rows.is_logits)
+        for each in (rows.tensor, spoiled)
+    ]
+    require(f"validation {name}", torch.tensor(found == [True, False]))
+
+
+def _check_draws(bench: Bench, name: str, rows: Rows, draws: int) -> None:
+    form = ops.LOGITS if rows.is_logits else 0
+    key, shape = bench.integers((4,), 2**32), (draws, len(rows.tensor))
+    given = key.to(bench.device), rows.tensor.to(bench.device)
+    index = bench.kernels.classes_of_key(*given, form, shape).cpu()
+    # A uniform within rounding of a step of the running sum may go either way.
+    uniforms = stream.uniforms(key, index.numel()).view(shape)
+    wide = Rows(rows.tensor.double(), rows.is_logits)
+    low, high = (ops.classes_at(wide, form, uniforms + slack) for slack in (-1e-6, 1e-6))
+    require(f"a draw {name}", (low <= index) & (index <= high))
+
+    request = form | ops.LOG_PROB | ops.ENTROPY
+    bench.compare(
+        f"the log-prob or entropy {name}",
+        lambda x: bench.kernels.score_classes(x, request, index.to(bench.device)),
+        lambda x: ops.categorical(request, index, x),
+        rows.tensor,
+    )
+
+
+def _check_distinct(bench: Bench, name: str, rows: Rows, draws: int) -> None:
+    request = (ops.LOGITS if rows.is_logits else 0) | ops.LOG_PROB | ops.DRAWS_LAST | ops.DISTINCT
+    generator = torch.Generator(bench.device)
+    key = torch.randint(2**32, (4,), device=bench.device, generator=generator.manual_seed(1))
+    wide = rows.tensor.double()
+    gumbel = -(-stream.uniforms(key, wide.numel()).log()).log().view(wide.shape)
+    index = ((wide if rows.is_logits else wide.log()) + gumbel).topk(draws).indices
+
+    def ours(x: Tensor) -> Sequence[Tensor]:
+        drawn, log_prob = bench.kernels.draw_classes(
+            x, request, index.shape, generator.manual_seed(1)
+        )
+        require(f"a draw without replacement {name}", drawn.cpu() == index)
+        return [log_prob]
+
+    bench.compare(
+        f"the conditional log-prob {name}",
+        ours,
+        lambda x: ops.categorical(request, index, x),
+        rows.tensor,
+    )
+
+
+def _check_counts(bench: Bench, name: str, rows: Rows) -> None:
+    """Of 10^12 trials, each class has to get its share to within a few parts in 10^4."""
+    key = bench.integers((4,), 2**32).to(bench.device)
+    totals = torch.tensor([[30], [10**12]]).expand(2, len(rows.tensor))
+    given = rows.tensor.to(bench.device), rows.is_logits, totals.to(bench.device)
+    counts = bench.kernels.counts_of_key(key, *given).cpu()
+    wide = rows.tensor.double()
+    expected = totals[..., None] * (wide if rows.is_logits else wide.log()).softmax(-1)
+    is_near = (counts - expected).abs() <= 7 * (expected.sqrt() + 1)
+    is_whole = (counts >= 0) & (counts == counts.round()) & (counts.sum(-1) == totals)[..., None]
+    require(f"a draw of counts {name}", is_near & is_whole)
+
+    value = bench.integers((2, *rows.tensor.shape), 3).double()
+    bench.compare(
+        f"the log-prob of counts {name}",
+        lambda x: [bench.kernels.counts_log_prob(x, rows.is_logits, value.to(bench.device))],
+        lambda x: counts_log_prob(rows.is_logits, value, x),
+        rows.tensor,
+    )
+
+
+def _check_kl(bench: Bench, name: str, p: Rows, q: Rows) -> None:
+    bench.compare(
+        f"the KL {name}",
+        lambda a, b: [bench.kernels.categorical_kl(a, p.is_logits, b, q.is_logits)],
+        lambda a, b: categorical_kl(p.is_logits, q.is_logits, a, b),
+        p.tensor,
+        q.tensor,
+    )

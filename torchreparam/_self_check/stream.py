@@ -1,0 +1,57 @@
+"""The random stream of csrc/math/, stated again in plain torch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_WORD = 2**32 - 1
+
+
+def _multiply(word: Tensor, factor: int) -> tuple[Tensor, Tensor]:
+    """The high and the low word of the product, in halves so that no int64 overflows."""
+    lower = word * (factor & 0xFFFF)
+    upper = word * (factor >> 16) + (lower >> 16)
+    return upper >> 16, (upper & 0xFFFF) << 16 | lower & 0xFFFF
+
+
+def _philox(key: Tensor, count: int, stream: int) -> list[Tensor]:
+    """The four words of each of the first `count` counters."""
+    key0, key1, third, fourth = key.tolist()
+    x = [
+        torch.arange(count),
+        *(torch.full((count,), w) for w in (0, third, fourth + stream & _WORD)),
+    ]
+    for _ in range(10):
+        (a_high, a_low), (b_high, b_low) = _multiply(x[0], 0xD2511F53), _multiply(x[2], 0xCD9E8D57)
+        x = [b_high ^ x[1] ^ key0, b_low, a_high ^ x[3] ^ key1, a_low]
+        key0, key1 = key0 + 0x9E3779B9 & _WORD, key1 + 0xBB67AE85 & _WORD
+    return x
+
+
+def uniforms(key: Tensor, count: int) -> Tensor:
+    words = _philox(key, count, 0)
+    return ((words[0] << 20 | words[1] >> 12).double() + 0.5) / 2**52
+
+
+def noise(key: Tensor, count: int, in_double: bool, stream: int = 0) -> Tensor:
+    """In float64. The kernels round the uniform of a float32 draw before they take its log."""
+    block = 32 if in_double else 64
+    words = _philox(key, -(-count // block) * 16, stream)
+    draws = []
+    for pair in range(1 if in_double else 2):
+        last = words[3 if in_double else 2 * pair + 1]
+        turn = _signed(last << 1 & _WORD) / 2**31
+        if in_double:
+            radial = (words[0].double() + (words[1].double() + 0.5) / 2**32) / 2**32
+            turn = turn / 2**32 + (_signed(words[2]) + 0.5) / 2**31
+        else:
+            radial = ((words[2 * pair].double() + 0.5) / 2**32).float().double()
+        angle = turn * math.pi / 2
+        radius = (-2 * radial.log()).sqrt() * (1 - 2 * (last >> 31))
+        draws += [radius * angle.cos(), radius * angle.sin()]
+    return torch.stack([each.view(-1, 16) for each in draws], 1).flatten()[:count]
+
+
+def _signed(word: Tensor) -> Tensor:
+    return (word - (word >> 31 << 32)).double()
