@@ -8,19 +8,19 @@ from torch import Tensor
 
 import torchreparam as tr
 from benchmarks.steps import eager_step, philox_bits, plain_add, standard_peers
-from benchmarks.workload import Contest, Step, Workload
+from benchmarks.workload import Contest, Shape, Step, Workload
 
 VOCABULARY = (64, 128_256)
 
 
-def categorical() -> Contest:
+def categorical(shape: Shape = (4096, 18)) -> Contest:
     """A draw, then its log-prob and the entropy, from each of 4096 rows of 18 logits."""
-    return _sample_then_score((4096, 18))
+    return _sample_then_score(shape)
 
 
-def vocabulary() -> Contest:
+def vocabulary(shape: Shape = VOCABULARY) -> Contest:
     """The same from 64 rows of 128,256 logits."""
-    return _sample_then_score(VOCABULARY)
+    return _sample_then_score(shape)
 
 
 def counts() -> Contest:
@@ -50,7 +50,7 @@ def torch_step(logits: Tensor) -> tuple[Tensor, Tensor]:
     return policy.log_prob(policy.sample()), policy.entropy()
 
 
-def _sample_then_score(shape: tuple[int, int]) -> Contest:
+def _sample_then_score(shape: Shape) -> Contest:
     inputs = [torch.randn(shape, requires_grad=True)]
     upstream = [torch.randn(shape[0]), torch.randn(shape[0])]
 

@@ -21,7 +21,7 @@ def many(count: int = 200) -> Contest:
         return (joint.log_prob(data),)
 
     def in_torch(*raw: Tensor) -> tuple[Tensor]:
-        total = torch.zeros(16)
+        total = torch.zeros_like(upstream[0])
         for loc, log_scale, rows in zip(raw[::2], raw[1::2], data, strict=True):
             normal = torch.distributions.Normal(loc, log_scale.exp(), validate_args=True)
             total = total + normal.log_prob(rows).sum(-1)

@@ -16,14 +16,14 @@ from benchmarks.steps import (
     standard_peers,
     tiny_backward,
 )
-from benchmarks.workload import Contest, Step, Workload
+from benchmarks.workload import Contest, Shape, Step, Workload
 
 LARGE = (1024, 1024)
 
 
-def rsample() -> Contest:
+def rsample(shape: Shape = LARGE) -> Contest:
     """One draw from each of 1024 x 1024 Normals."""
-    inputs, upstream = loc_and_scale(LARGE), [torch.randn(LARGE)]
+    inputs, upstream = loc_and_scale(shape), [torch.randn(shape)]
 
     def ours(loc: Tensor, scale: Tensor) -> tuple[Tensor]:
         return (tr.Normal(loc, scale, validate_args=False).rsample(),)
@@ -41,10 +41,10 @@ def rsample() -> Contest:
     return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
 
 
-def log_prob() -> Contest:
+def log_prob(shape: Shape = LARGE) -> Contest:
     """The log-density of 1024 x 1024 Normals, at a value that needs a gradient too."""
-    inputs = [*loc_and_scale(LARGE), torch.randn(LARGE, requires_grad=True)]
-    upstream = [torch.randn(LARGE)]
+    inputs = [*loc_and_scale(shape), torch.randn(shape, requires_grad=True)]
+    upstream = [torch.randn(shape)]
 
     def ours(loc: Tensor, scale: Tensor, value: Tensor) -> tuple[Tensor]:
         return (tr.Normal(loc, scale, validate_args=False).log_prob(value),)
@@ -62,9 +62,9 @@ def log_prob() -> Contest:
     return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=False)
 
 
-def both() -> Contest:
+def both(shape: Shape = LARGE) -> Contest:
     """One draw and its log-density from each of 1024 x 1024 Normals."""
-    return _rsample_and_log_prob((), LARGE)
+    return _rsample_and_log_prob((), shape)
 
 
 def both_compiled() -> Contest:
@@ -72,9 +72,9 @@ def both_compiled() -> Contest:
     return _rsample_and_log_prob((), LARGE, compiled_step)
 
 
-def broadcast() -> Contest:
+def broadcast(shape: Shape = (16_384, 64)) -> Contest:
     """16,384 draws and their log-densities from each of 64 Normals."""
-    return _rsample_and_log_prob((16_384,), (64,))
+    return _rsample_and_log_prob(shape[:1], shape[1:])
 
 
 def small_step() -> Contest:

@@ -10,12 +10,12 @@ from torch import distributions as td
 import torchreparam as tr
 from benchmarks.normal import LARGE, loc_and_scale
 from benchmarks.steps import eager_step, philox_bits, plain_add, standard_peers
-from benchmarks.workload import Contest, Workload
+from benchmarks.workload import Contest, Shape, Workload
 
 
-def kl() -> Contest:
+def kl(shape: Shape = LARGE) -> Contest:
     """The KL of 1024 x 1024 pairs of Normals."""
-    inputs, upstream = [*loc_and_scale(LARGE), *loc_and_scale(LARGE)], [torch.randn(LARGE)]
+    inputs, upstream = [*loc_and_scale(shape), *loc_and_scale(shape)], [torch.randn(shape)]
 
     def ours(*held: Tensor) -> tuple[Tensor]:
         p, q = tr.Normal(held[0], held[1], False), tr.Normal(held[2], held[3], False)
@@ -61,9 +61,8 @@ def categorical_kl() -> Contest:
     return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=False)
 
 
-def squashed() -> Contest:
+def squashed(shape: Shape = (4096, 17)) -> Contest:
     """4096 actions of 17 dimensions from a SAC policy, with their summed log-probs."""
-    shape = (4096, 17)
     inputs, upstream = loc_and_scale(shape), [torch.randn(shape), torch.randn(shape[:1])]
 
     def ours(loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:

@@ -69,10 +69,10 @@ def standard_peers(
 
 def philox_bits(count: int) -> Limit:
     """The limit of a sampling op: one 32-bit word per draw, and no arithmetic on it."""
-    native = extension()
+    key = torch.randint(2**32, (4,))
+    native = extension(key.device.type)
     if native is None:
         return Limit("Philox bits", None)
-    key = torch.randint(2**32, (4,))
     return Limit("Philox bits", lambda: [native.philox_words(key, count)])
 
 

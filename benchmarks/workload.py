@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+Shape = tuple[int, int]
+
 Step = Callable[[], Sequence[Any]]
 """Runs forward and backward to the end, and returns the outputs followed by the gradients."""
 
