@@ -3,6 +3,8 @@ import torch
 
 import torchreparam as tr
 
+pytest_plugins = ["devices"]
+
 
 @pytest.fixture(params=["native", "torch"])
 def backend(request):

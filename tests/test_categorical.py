@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from devices import seeded_generator
 from torch.autograd import gradcheck, gradgradcheck
 
 import torchreparam as tr
@@ -75,7 +76,7 @@ def test_derivatives_of_any_order_and_mode(method, form, classes):
     def function(tensor):
         dist = tr.Categorical(**{form: tensor})
         if method == "sample_and_log_prob":
-            return dist.sample_and_log_prob((3,), generator=torch.Generator().manual_seed(1))[1]
+            return dist.sample_and_log_prob((3,), generator=seeded_generator(1))[1]
         if method == "both":
             return dist.log_prob_and_entropy(value)
         return dist.entropy() if method == "entropy" else dist.log_prob(value)
@@ -216,6 +217,7 @@ def test_bfloat16_over_a_vocabulary_is_rounded_once():
     assert torch.equal(tr.Categorical(logits=logits).log_prob(torch.tensor(5)), expected.bfloat16())
 
 
+@pytest.mark.not_emulated
 def test_the_gradient_of_many_draws_keeps_its_digits():
     logits = torch.tensor([0.0, 1.0], requires_grad=True)
     value = torch.zeros((), dtype=torch.long).expand(5_000_000)
@@ -234,6 +236,7 @@ def test_many_draws_from_one_row_need_no_table_of_both():
 
 @pytest.mark.parametrize("classes", [3, 700])
 @pytest.mark.parametrize("validate", [False, True])
+@pytest.mark.device_assert
 def test_bad_input_is_an_error_whatever_validation_says(classes, validate):
     error = ValueError if validate else RuntimeError
     for index in (-1, classes, 2**40, NAN, INF):
@@ -261,6 +264,7 @@ def test_bad_input_is_an_error_whatever_validation_says(classes, validate):
 
 
 @pytest.mark.parametrize("classes", [3, 700])
+@pytest.mark.device_assert
 def test_without_validation_a_row_with_no_mass_gives_nan_and_a_negative_weight_an_error(classes):
     for form, fill in [("probs", 0), ("probs", NAN), ("logits", -INF), ("logits", NAN)]:
         tensor = torch.ones(2, classes)

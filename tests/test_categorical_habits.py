@@ -213,6 +213,7 @@ def test_torch_func_gets_the_same_gradients():
     assert draws(torch.eye(4)).tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.not_emulated
 def test_it_compiles_to_one_graph():
     def step(logits):
         dist = tr.Categorical(logits=logits, validate_args=False)

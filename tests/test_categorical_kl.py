@@ -191,6 +191,7 @@ def test_an_invalid_row_gives_nan(forms, classes, side):
         (torch.ones(70), torch.arange(-1.0, 69), "negative weight"),
     ],
 )
+@pytest.mark.device_assert
 def test_bad_input_is_a_clear_error(p, q, message):
     with pytest.raises(RuntimeError, match=message):
         kl(("probs", "probs"), p, q)

@@ -6,6 +6,7 @@ import math
 import mpmath
 import pytest
 import torch
+from devices import generators, seeded_generator
 from scipy import stats
 from torch.autograd import gradcheck, gradgradcheck
 
@@ -24,7 +25,7 @@ def assert_follows(index, probs):
     expected = probs.double() / probs.double().sum() * index.numel()
     assert seen[expected == 0].sum() == 0
     seen, expected = seen[expected > 0], expected[expected > 0]
-    assert stats.chisquare(seen, expected).pvalue > 1e-4
+    assert stats.chisquare(seen.cpu().numpy(), expected.cpu().numpy()).pvalue > 1e-4
 
 
 def given(form, weights):
@@ -62,6 +63,7 @@ def test_small_weights_after_a_large_one_are_drawn(backend):
     assert abs(in_the_tail - 500) < 4 * math.sqrt(500)
 
 
+@pytest.mark.not_emulated
 def test_more_classes_than_float32_can_count(backend):
     weights = torch.zeros(2**24 + 4, dtype=torch.bfloat16)
     weights[[2**24 + 1, 2**24 + 3]] = 1
@@ -70,6 +72,7 @@ def test_more_classes_than_float32_can_count(backend):
     assert (log_prob == torch.tensor(-math.log(2)).bfloat16()).all()
 
 
+@pytest.mark.not_emulated
 def test_more_elements_than_int32_can_count(native):
     classes = 2**31 + 1000
     dist = tr.Categorical(logits=torch.zeros(1).expand(classes), validate_args=False)
@@ -91,7 +94,9 @@ def test_the_extreme_uniforms_pick_the_outermost_unmasked_classes(
     for uniform, expected in [(0, first), (2**-53, first), (1 - 2**-53, last), (1, last)]:
         uniforms = torch.full((draws, 50), uniform, dtype=torch.float64)
         if backend == "native":
-            (index,) = _backend.extension().classes_at(rows.tensor, int(is_logits), uniforms)
+            (index,) = _backend.extension(uniforms.device.type).classes_at(
+                rows.tensor, int(is_logits), uniforms
+            )
         else:
             index = ops.classes_at(rows, 0, uniforms)
         assert index.unique().tolist() == [expected]
@@ -112,14 +117,15 @@ def test_a_draw_depends_on_the_seed_alone(backend, classes):
     assert torch.equal(seeded(dist.expand((40, 3)).sample), expected)
     assert torch.equal(seeded(copies.sample_and_log_prob)[0], expected)
     assert not torch.equal(copies.sample(), expected)
-    state = torch.get_rng_state()
-    assert torch.equal(copies.sample(generator=torch.Generator().manual_seed(3)), expected)
-    assert torch.equal(torch.get_rng_state(), state)
+    state = generators().get_rng_state()
+    assert torch.equal(copies.sample(generator=seeded_generator(3)), expected)
+    assert torch.equal(generators().get_rng_state(), state)
 
 
 @pytest.mark.parametrize(
     ("shape", "draws"), [((5000, 18), 1), ((50, 3000), 3), ((1, 200_000), 2), ((1, 2000), 50_000)]
 )
+@pytest.mark.cpu_only
 def test_no_bit_depends_on_the_thread_count(native, shape, draws):
     logits, results = torch.randn(shape, requires_grad=True), []
     for threads in (1, 3):
@@ -199,7 +205,7 @@ def test_each_log_prob_is_conditional_on_the_earlier_draws(backend, logits):
 @pytest.mark.parametrize("form", FORMS)
 def test_multinomials_derivatives(backend, form, classes, draws, replacement):
     def function(tensor):
-        generator = torch.Generator().manual_seed(0)
+        generator = seeded_generator(0)
         return tr.multinomial(
             **{form: tensor}, num_samples=draws, replacement=replacement, generator=generator
         ).log_prob
@@ -243,13 +249,15 @@ def test_multinomial_takes_any_batch_shape(backend, batch, replacement):
         (1.0, (), ValueError, "input"),
     ],
 )
+@pytest.mark.device_assert
 def test_multinomial_refuses_bad_input(backend, weights, arguments, error, message):
     with pytest.raises(error, match=message):
         tr.multinomial(torch.tensor(weights), *arguments)
 
 
 def test_the_bindings_refuse_what_would_take_them_out_of_bounds(native):
-    kernels, rows, index = _backend.extension(), torch.ones(2, 3), torch.zeros(2, dtype=torch.long)
+    rows, index = torch.ones(2, 3), torch.zeros(2, dtype=torch.long)
+    kernels = _backend.extension(rows.device.type)
     distinct = ops.LOG_PROB | ops.DRAWS_LAST | ops.DISTINCT
     for call in (
         lambda: kernels.score_classes(rows, ops.LOG_PROB, None),
@@ -275,6 +283,7 @@ def test_the_bindings_refuse_what_would_take_them_out_of_bounds(native):
 
 
 @pytest.mark.parametrize("classes", [3, 100])
+@pytest.mark.device_assert
 def test_an_index_edited_behind_autograds_back_is_an_error(native, classes):
     index = torch.zeros(2, dtype=torch.long)
     log_prob = tr.Categorical(logits=torch.ones(2, classes, requires_grad=True)).log_prob(index)

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from devices import seeded_generator
 from torch import distributions as td
 
 import torchreparam as tr
@@ -123,12 +124,10 @@ def test_a_multivariate_member_takes_a_scalar_prior():
 
 def test_members_draw_independently_and_reproducibly():
     joint = tr.nn.Joint([tr.nn.Normal(torch.zeros(50), 1.0) for _ in range(20)])
-    draws = torch.stack(joint.rsample((400,), generator=torch.Generator().manual_seed(1))).flatten(
-        1
-    )
+    draws = torch.stack(joint.rsample((400,), generator=seeded_generator(1))).flatten(1)
     correlations = draws.corrcoef() - torch.eye(20)
     assert correlations.abs().max() < 5 / math.sqrt(draws.shape[1])
-    again = joint.sample((400,), generator=torch.Generator().manual_seed(1))
+    again = joint.sample((400,), generator=seeded_generator(1))
     assert torch.equal(draws, torch.stack(again).flatten(1))
 
 

@@ -1,13 +1,10 @@
 """csrc/math/ on each lane type, as C++17 and with no torch in it."""
 
-import shutil
-import subprocess
-
 import mpmath
 import numpy as np
 import pytest
 import torch
-from lane_types import CSRC, LANE_TYPES, NATIVE, OWN
+from lane_types import LANE_TYPES, OWN
 
 # The exact function, its domain, and the bound in ulp that csrc/math/ states.
 FUNCTIONS = {
@@ -76,14 +73,6 @@ def test_the_sweep_finds_an_error_that_mpmath_confirms(name, dtype):
     (found,) = evaluate(OWN, name, np.array([argument], dtype)).tolist()
     assert worst > 0.5
     assert error_in_ulp(name, argument, found, dtype) == pytest.approx(worst, abs=0.01)
-
-
-@pytest.mark.skipif(shutil.which("nvcc") is None, reason="there is no nvcc on PATH")
-def test_the_formulas_compile_as_device_code(tmp_path):
-    source, ptx = NATIVE / "device_probe.cu", tmp_path / "probe.ptx"
-    flags = ["-std=c++17", "-arch=sm_80", "-ptx", "-Werror", "all-warnings", f"-I{CSRC}"]
-    subprocess.run(["nvcc", *flags, source, "-o", ptx], check=True)
-    assert "NormalLogProb" in ptx.read_text()
 
 
 class OnEachLaneType:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from devices import generators, seeded_generator
 from torch import distributions as td
 
 import torchreparam as tr
@@ -233,12 +234,10 @@ def test_a_masked_class_stays_masked(backend):
 
 def test_every_family_gets_our_sampling_methods():
     module = tr.nn.Distribution(td.Gamma, concentration=2.0, rate=1.0)
-    state = torch.get_rng_state()
-    draws = [
-        module.rsample_and_log_prob((4,), generator=torch.Generator().manual_seed(1)) for _ in "ab"
-    ]
+    state = generators().get_rng_state()
+    draws = [module.rsample_and_log_prob((4,), generator=seeded_generator(1)) for _ in "ab"]
     assert torch.equal(draws[0][0], draws[1][0])
-    assert torch.equal(state, torch.get_rng_state())
+    assert torch.equal(state, generators().get_rng_state())
     torch.testing.assert_close(draws[0][1], td.Gamma(2.0, 1.0).log_prob(draws[0][0]))
 
 

@@ -8,6 +8,7 @@ import mpmath
 import numpy as np
 import pytest
 import torch
+from devices import seeded_generator
 from scipy import stats
 from torch import distributions
 from torch.autograd import gradcheck, gradgradcheck
@@ -30,7 +31,7 @@ def assert_is_binomial(counts, total, prob):
     quantiles = stats.norm.ppf(np.linspace(0.001, 0.999, 60))
     edges = np.unique(np.floor(law.mean() + law.std() * quantiles).clip(0, total - 1))
     expected = np.diff([0, *law.cdf(edges), 1]) * len(counts)
-    seen = np.bincount(np.searchsorted(edges, counts.numpy()), minlength=len(expected))
+    seen = np.bincount(np.searchsorted(edges, counts.cpu().numpy()), minlength=len(expected))
     assert stats.chisquare(seen, expected).pvalue > 1e-4
 
 
@@ -66,8 +67,8 @@ def test_the_joint_law_of_small_counts(form):
     dist = tr.Multinomial(6, **{form: probs.log() if form == "logits" else probs})
     outcomes, seen = dist.sample((50_000,)).unique(dim=0, return_counts=True)
     assert len(outcomes) == 28
-    expected = stats.multinomial(6, probs.numpy()).pmf(outcomes.numpy()) * 50_000
-    assert stats.chisquare(seen, expected).pvalue > 1e-4
+    expected = stats.multinomial(6, probs.cpu().numpy()).pmf(outcomes.cpu().numpy()) * 50_000
+    assert stats.chisquare(seen.cpu().numpy(), expected).pvalue > 1e-4
 
 
 def test_a_rare_class_after_a_common_one_gets_its_share():
@@ -82,7 +83,10 @@ def test_each_of_many_classes_gets_its_share(dtype):
     counts = tr.Multinomial(30_000, logits=logits).sample()
     assert counts.dtype == dtype
     expected = 30_000 * logits.double().softmax(-1)
-    assert (stats.chisquare(counts.double(), expected, axis=-1).pvalue > 1e-4).all()
+    assert (
+        stats.chisquare(counts.double().cpu().numpy(), expected.cpu().numpy(), axis=-1).pvalue
+        > 1e-4
+    ).all()
 
 
 def test_a_count_for_each_row():
@@ -96,8 +100,8 @@ def test_a_count_for_each_row():
         torch.testing.assert_close(log_prob[:, row], theirs.log_prob(counts[:, row]))
         torch.testing.assert_close(dist.mean[row], theirs.mean)
         torch.testing.assert_close(dist.variance[row], theirs.variance)
-        expected = stats.multinomial(total, theirs.probs.numpy()).entropy()
-        torch.testing.assert_close(dist.entropy()[row], torch.from_numpy(expected))
+        expected = stats.multinomial(total, theirs.probs.cpu().numpy()).entropy()
+        torch.testing.assert_close(dist.entropy()[row], torch.tensor(expected))
     assert (log_prob[:, 2] == 0).all() and (dist.entropy()[2] == 0).all()
     with pytest.raises(ValueError, match="support"):
         dist.log_prob(torch.ones(5))
@@ -155,6 +159,7 @@ def test_rounded_counts_pass_validation_and_too_many_do_not():
         tr.Multinomial(10**7, torch.ones(2)).log_prob(torch.tensor([5e6, 5e6 + 1]))
 
 
+@pytest.mark.not_emulated
 def test_it_compiles_to_one_graph():
     def step(logits):
         return tr.Multinomial(9, logits=logits, validate_args=True).sample_and_log_prob((2,))
@@ -226,6 +231,7 @@ def test_half_precision_is_rounded_once(dtype):
     )
 
 
+@pytest.mark.device_assert
 def test_without_validation_bad_rows_and_counts_have_their_edge_values():
     def log_prob(probs, counts):
         return tr.Multinomial(2, doubles(probs), validate_args=False).log_prob(doubles(counts))
@@ -249,7 +255,7 @@ def test_sample_and_log_prob_has_the_score_gradient_of_a_draw_that_may_be_edited
 def test_seeding_and_odd_shapes():
     dist = tr.Multinomial(1000, torch.rand(3, 9))
     torch.manual_seed(5)
-    assert torch.equal(dist.sample(), dist.sample(generator=torch.Generator().manual_seed(5)))
+    assert torch.equal(dist.sample(), dist.sample(generator=seeded_generator(5)))
     assert dist.sample((0,)).shape == (0, 3, 9)
     assert tr.Multinomial(4, torch.ones(0, 2)).sample().shape == (0, 2)
     assert tr.Multinomial(4, torch.ones(1)).sample((2,)).tolist() == [[4], [4]]
@@ -269,6 +275,7 @@ def test_seeding_and_odd_shapes():
         (3, [2, -1], "negative"),
     ],
 )
+@pytest.mark.device_assert
 def test_bad_input_is_an_error_whatever_validation_says(total, probs, message, validate):
     with pytest.raises(ValueError if validate else RuntimeError, match=message):
         tr.Multinomial(total, doubles(probs), validate_args=validate).sample()

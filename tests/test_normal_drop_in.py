@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from devices import generators, seeded_generator
 from torch import distributions as td
 
 import torchreparam as tr
@@ -101,15 +102,15 @@ def test_parameters_can_be_assigned():
 @pytest.mark.parametrize("method", SAMPLERS)
 def test_seeding(method):
     q = tr.Normal(torch.zeros(70), 1.0)
-    state = torch.get_rng_state()
-    with torch.random.fork_rng(devices=[]):
+    state = generators().get_rng_state()
+    with torch.random.fork_rng(devices=[] if q.loc.is_cpu else [0], device_type=q.loc.device.type):
         first = draw(q, method, 2)
-    seeded = [draw(q, method, 2, generator=torch.Generator().manual_seed(5)) for _ in range(2)]
+    seeded = [draw(q, method, 2, generator=seeded_generator(5)) for _ in range(2)]
     assert torch.equal(*seeded)
-    assert torch.equal(state, torch.get_rng_state())
+    assert torch.equal(state, generators().get_rng_state())
     assert torch.equal(first, draw(q, method, 2))
     assert not torch.equal(first, draw(q, method, 2))
-    torch.set_rng_state(state)
+    generators().set_rng_state(state)
     assert torch.equal(first, draw(q, "rsample", 2))
 
 
@@ -193,6 +194,7 @@ def test_validation_raises_torchs_errors(dtype, position):
     tr.Normal(with_one(-math.inf), with_one(math.inf)).log_prob(with_one(math.inf))
 
 
+@pytest.mark.device_assert
 def test_a_negative_scale_with_validation_off():
     q = tr.Normal(0.0, T([1.0, -1.0]), validate_args=False)
     with pytest.raises(RuntimeError, match="scale"):
@@ -227,6 +229,7 @@ META = torch.ones(2, device="meta")
         (lambda: tr.normal(torch.ones(2, 3), 1.0, (3,)), RuntimeError, "size"),
     ],
 )
+@pytest.mark.device_assert
 def test_bad_input_is_named(call, error, words):
     with pytest.raises(error, match=words):
         call()
@@ -271,6 +274,7 @@ def test_a_pickle_holds_the_arguments_and_no_internals():
         assert internal not in data
 
 
+@pytest.mark.cpu_only
 def test_format_1_opens():
     with torch.serialization.safe_globals([tr.Normal]):
         saved = torch.load(Path(__file__).parent / "fixtures" / "normal_format_1.pt")

@@ -184,6 +184,7 @@ def test_the_terms_of_a_subnormal_scales_gradient_cancel(backend):
     os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 16 * 2**30,
     reason="the sample alone takes 4 GiB",
 )
+@pytest.mark.not_emulated
 def test_the_kernels_index_past_2_to_the_31(backend):
     if backend == "torch":
         pytest.skip("plain torch would hold several float32 copies")

@@ -9,6 +9,7 @@ from pathlib import Path
 import mpmath
 import pytest
 import torch
+from devices import seeded_generator
 from op_table import squashed
 from scipy import integrate
 from torch import distributions as td
@@ -86,7 +87,7 @@ def test_the_rules_are_registered_with_no_ambiguity(wrap, family):
 def test_independent_is_torchs(ours, theirs, dims):
     x = torch.randn(4, 3, 5, dtype=torch.float64, requires_grad=True)
     p, reference = tr.Independent(ours(x), dims), td.Independent(theirs(x), dims)
-    draws = [p.sample_and_log_prob((2,), generator=torch.Generator().manual_seed(1)) for _ in "ab"]
+    draws = [p.sample_and_log_prob((2,), generator=seeded_generator(1)) for _ in "ab"]
     value, log_prob = draws[0]
     assert torch.equal(value, draws[1][0])
 
@@ -281,6 +282,7 @@ def test_bad_input_is_named(call, error, words):
         call()
 
 
+@pytest.mark.not_emulated
 def test_a_whole_objective_compiles_with_no_graph_break():
     torch.compiler.reset()
     joint = tr.nn.Joint([tr.nn.Normal(torch.randn(3), 0.5), tr.nn.Normal(1.0, 2.0)])

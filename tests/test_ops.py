@@ -254,6 +254,7 @@ def test_three_orders_of_derivative_where_arguments_depend_on_each_other(backend
 
 @every_row
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.cpu_only
 def test_bits_do_not_depend_on_the_thread_count(native, row, dtype):
     for shapes in [[(300, 1001)], [(300, 1), (1001,), (300, 1001)], [(300_007,), ()]]:
         arguments = make_arguments(row, "scale", shapes, dtype)

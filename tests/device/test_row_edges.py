@@ -1,0 +1,175 @@
+"""The ops on rows, at sizes on each side of a chunk, a team, a block and a part.
+
+The reference is the CPU's kernels, which the other tests hold to torch and mpmath. They
+share no loop with these, and a draw has to be the very same for the same key.
+"""
+
+import math
+
+import pytest
+import torch
+from test_ops import DTYPES, LAYOUTS
+
+from torchreparam import _backend
+from torchreparam._ops import categorical as ops
+from torchreparam._ops.dispatch import kernels_for
+
+CLASSES = [1, 2, 7, 8, 9, 16, 17, 255, 256, 257, 513, 2047, 2048, 2049, 4104]
+
+pytestmark = pytest.mark.usefixtures("native")
+every_form = pytest.mark.parametrize("is_logits", [True, False], ids=["logits", "probs"])
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+def make_rows(classes, is_logits, dtype, rows=None):
+    """As many rows as leave the last block part empty, with every fifth class masked."""
+    rows = rows or (67 if classes <= 17 else 5 if classes <= 513 else 2)
+    weights = torch.rand(rows, classes, dtype=torch.float64) + 0.5
+    weights[:, 3::5] = 0
+    return (weights.log() if is_logits else weights).to(dtype)
+
+
+def make_key():
+    return torch.randint(2**32, (4,))
+
+
+def on_both(call, *tensors):
+    """What `call(kernels, *tensors)` returns here, and on the CPU."""
+    there = [each.cpu() for each in tensors]
+    return call(kernels_for(*tensors), *tensors).cpu(), call(_backend.extension(), *there)
+
+
+def assert_agree(call, parameters, *constants, slack=8):
+    """The outputs of `call(kernels, *parameters, *constants)`, and the parameters' gradients."""
+    ours = [each.detach().requires_grad_() for each in parameters]
+    theirs = [each.detach().cpu().requires_grad_() for each in parameters]
+    found = call(kernels_for(*ours), *ours, *constants)
+    right = call(_backend.extension(), *theirs, *(each.cpu() for each in constants))
+    upstream = [torch.randn_like(each) for each in found]
+    found += torch.autograd.grad(found, ours, upstream)
+    right += torch.autograd.grad(right, theirs, [each.cpu() for each in upstream])
+    working = torch.finfo(torch.promote_types(parameters[0].dtype, torch.float32))
+    for mine, exact in zip(found, right, strict=True):
+        size = 1 + exact.detach().nan_to_num(0, 0, 0).abs().max().item()
+        rtol, atol = torch.finfo(mine.dtype).eps, slack * working.eps * size
+        torch.testing.assert_close(mine.cpu(), exact, rtol=rtol, atol=atol)
+
+
+def check_scores(rows, is_logits, draws):
+    shape = (draws, len(rows))
+    index, expected = on_both(
+        lambda kernels, *given: kernels.classes_of_key(*given, int(is_logits), shape),
+        make_key(),
+        rows,
+    )
+    assert torch.equal(index, expected)
+    request = is_logits | ops.LOG_PROB | ops.ENTROPY
+    assert_agree(
+        lambda kernels, x, i: kernels.score_classes(x, request, i), [rows], index.to(rows.device)
+    )
+
+
+@every_form
+@every_dtype
+def test_draws_log_probs_and_entropies(is_logits, dtype):
+    for classes in CLASSES:
+        for draws in 1, 9:
+            check_scores(make_rows(classes, is_logits, dtype), is_logits, draws)
+
+
+@pytest.mark.parametrize("draws", [2, 8, 32, 33, 1024, 1100])
+@pytest.mark.parametrize("classes", [3, 100, 4104])
+def test_any_number_of_draws(classes, draws):
+    check_scores(make_rows(classes, True, torch.float64, rows=3), True, draws)
+
+
+def test_more_parts_than_a_block_has_threads():
+    check_scores(make_rows(257 * 2048 + 3, True, torch.float32, rows=1), True, 3)
+
+
+@pytest.mark.parametrize("layout", list(LAYOUTS)[1:-1])
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+def test_any_layout(layout, dtype):
+    for classes in 16, 2056:
+        check_scores(LAYOUTS[layout](make_rows(classes, True, dtype)), True, 2)
+
+
+@every_form
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+@pytest.mark.parametrize(
+    ("classes", "draws"), [(2, 2), (9, 7), (257, 32), (257, 33), (700, 560), (2049, 3), (10_300, 5)]
+)
+def test_draws_without_replacement(classes, draws, is_logits, dtype):
+    rows = make_rows(classes, is_logits, dtype)
+    request, shape = is_logits | ops.LOG_PROB | ops.DRAWS_LAST | ops.DISTINCT, (len(rows), draws)
+    torch.manual_seed(1)
+    index, expected = on_both(
+        lambda kernels, *given: kernels.classes_of_key(*given, request, shape), make_key(), rows
+    )
+    assert torch.equal(index, expected)
+
+    def log_prob(kernels, x):
+        if x.is_cpu:
+            return ops.categorical(request, index, x)
+        torch.manual_seed(1)
+        return kernels.draw_classes(x, request, shape, None)[1:]
+
+    assert_agree(log_prob, [rows], slack=64)
+
+
+@every_form
+@pytest.mark.parametrize(
+    ("rows", "classes"), [(5, 1), (5, 8), (5, 9), (3, 33), (2, 2049), (2100, 9)]
+)
+def test_counts(rows, classes, is_logits):
+    parameter = make_rows(classes, is_logits, torch.float64, rows)
+    totals = torch.tensor([[7], [100_000]]).expand(2, rows)
+    counts, expected = on_both(
+        lambda kernels, key, x, n: kernels.counts_of_key(key, x, is_logits, n),
+        make_key(),
+        parameter,
+        totals,
+    )
+    assert torch.equal(counts, expected)
+    for value in counts.to(parameter.device), counts[0].to(parameter.device, torch.float32):
+        assert_agree(
+            lambda kernels, x, v: [kernels.counts_log_prob(x, is_logits, v)],
+            [parameter],
+            value,
+            slack=4096,
+        )
+
+
+@every_form
+@pytest.mark.parametrize("q_is_logits", [True, False], ids=["logits", "probs"])
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+def test_kl(is_logits, q_is_logits, dtype):
+    for classes in 1, 9, 16, 257, 2049:
+        p, q = make_rows(classes, is_logits, dtype), make_rows(classes, q_is_logits, dtype)
+        for pair in (p, q), (p[:2, None], q[:3]):
+            assert_agree(
+                lambda kernels, a, b: [kernels.categorical_kl(a, is_logits, b, q_is_logits)], pair
+            )
+
+
+@every_form
+@pytest.mark.parametrize("classes", [1, 9, 257, 2049])
+def test_validation_sees_the_last_class_of_the_last_row(classes, is_logits):
+    rows = make_rows(classes, is_logits, torch.float32)
+    assert kernels_for(rows).rows_are_valid(rows, is_logits)
+    for bad in [math.nan, math.inf] + [-0.01] * (not is_logits):
+        rows[-1, -1] = bad
+        assert not kernels_for(rows).rows_are_valid(rows, is_logits)
+
+
+@pytest.mark.parametrize("count", [1, 63, 64, 1024, 5001])
+def test_the_same_key_gives_the_cpus_bits_and_noise(count):
+    words = -(-count // 64) * 64
+    assert torch.equal(*on_both(lambda kernels, key: kernels.philox_words(key, words), make_key()))
+    for wide in False, True:
+        ours, theirs = on_both(
+            lambda kernels, key, wide=wide: kernels.noise(key, [count], wide), make_key()
+        )
+        # A CPU without FMA rounds twice where a GPU rounds once.
+        exact = _backend.extension().instruction_set != "generic"
+        torch.testing.assert_close(ours, theirs, **({"rtol": 0, "atol": 0} if exact else {}))

@@ -1,0 +1,58 @@
+"""The CUDA kernels on the CPU, as the torch device "emulated". See docs/cuda.md.
+
+torch has one slot for a device of this kind, so a process can install one build, for good.
+"""
+
+import contextlib
+import ctypes
+import types
+
+import torch
+
+from torchreparam import _backend
+from torchreparam._build import loader
+
+from .build import MODULE
+
+DEVICE = "emulated"
+ORDERS = ("ascending", "descending", "shuffled")
+
+_library = None
+
+
+def install(library):
+    global _library
+    torch.utils.rename_privateuse1_backend(DEVICE)
+    torch._register_device_module(DEVICE, _device_module())
+    _backend._modules[DEVICE] = loader.import_library(MODULE, library)
+    _library = ctypes.CDLL(str(library))
+
+
+def schedule(order, most_blocks):
+    """Sets the order in which threads run, and the size of grid past which kernels stride."""
+    _library.emulator_schedule(ORDERS.index(order), most_blocks)
+
+
+def take_waits():
+    """How often the host would have waited for a GPU since the last call."""
+    return _library.emulator_take_waits()
+
+
+def take_asserts():
+    """How many device-side asserts would have failed since the last call."""
+    return _library.emulator_take_asserts()
+
+
+def _device_module():
+    """What torch asks of `torch.emulated`. The default generator is the CPU's."""
+    module = types.ModuleType(DEVICE)
+    module.is_available = module.is_initialized = lambda: True
+    module._is_in_bad_fork = lambda: False
+    module.device_count = lambda: 2
+    module.current_device = lambda: 0
+    module.device = lambda device: contextlib.nullcontext()
+    module.manual_seed_all = lambda seed: None
+    module.get_rng_state = lambda device=None: torch.get_rng_state()
+    module.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
+    module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
+    return module

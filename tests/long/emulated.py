@@ -1,0 +1,90 @@
+"""The emulated kernels under the sanitizers: as they are, and with the usual faults put in."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from emulator import DEVICE, ORDERS
+from emulator.build import build, sanitized_environment
+
+TESTS = Path(__file__).parents[1]
+
+# A file of csrc/cuda/, a text in it and its replacement; the tests to run, and what they then say.
+MUTANTS = {
+    "no-barrier-after-noise": (
+        ("pass.cuh", "__syncthreads();  // this tile's noise has been written", ""),
+        "test_flat_sizes",
+        "times the allowed error",
+    ),
+    "no-barrier-before-noise": (
+        ("pass.cuh", "__syncthreads();  // the last tile's noise has been read", ""),
+        "test_the_same_key_gives",
+        "not equal",
+    ),
+    "no-barrier-before-sums": (
+        ("tiled.cuh", "__syncthreads();  // the slots have been filled", ""),
+        "test_rows_of_any_length",
+        "times the allowed error|AddressSanitizer",
+    ),
+    "no-barrier-after-sums": (
+        ("tiled.cuh", "__syncthreads();  // the slots have been read", ""),
+        "test_rows_of_any_length",
+        "times the allowed error",
+    ),
+    "no-barrier-before-exchange": (
+        ("team.cuh", "__syncthreads();  // the last exchange has been read", ""),
+        "test_draws_log_probs",
+        "assert False|not close",
+    ),
+    "one-pack-too-many": (
+        ("dense.cu", "inside = first < elements", "inside = first <= elements"),
+        "test_flat_sizes",
+        "heap-buffer-overflow",
+    ),
+    "misaligned-vector": (
+        ("dense.cu", "operand.data) % kVectorBytes == 0", "operand.data) % 4 == 0"),
+        "test_each_argument_off_its_alignment",
+        "misaligned address",
+    ),
+    "shuffle-of-part-of-a-warp": (
+        ("counts.cu", "classes > 8 ? kWarp : 1", "classes > 8 ? kWarp / 2 : 1"),
+        "test_counts",
+        "only some lanes of a warp reach a shuffle",
+    ),
+}
+
+
+def run_sanitized(library, *options):
+    options = [
+        "--device",
+        DEVICE,
+        "--library",
+        library,
+        "-xq",
+        "--capture=no",
+        "--tb=line",
+        *options,
+    ]
+    return subprocess.run(
+        [sys.executable, "-m", "pytest", *options, TESTS / "device"],
+        env=sanitized_environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_the_sanitizers_find_nothing(order):
+    run = run_sanitized(build(sanitize=True), "--order", order)
+    assert run.returncode == 0, run.stdout[-3000:]
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_the_emulator_catches(name):
+    mutation, tests, verdict = MUTANTS[name]
+    run = run_sanitized(build(sanitize=True, mutation=(name, *mutation)), "-k", tests)
+    assert run.returncode != 0
+    assert re.search(verdict, run.stdout), run.stdout[-3000:]

@@ -1,0 +1,174 @@
+"""From the first CUDA tensor to its kernels: the toolkit, the verdict, the fallback.
+
+`make cuda-build` runs the real compiler.
+"""
+
+import sys
+from types import SimpleNamespace
+
+import emulator
+import pytest
+import torch
+from emulator.build import MODULE, build
+
+import torchreparam as tr
+from torchreparam import _backend, _build
+from torchreparam._build import cuda, verdict
+
+CARDS = {"some card": "cuda:0"}
+
+
+def fake_nvcc(folder, version, home=None):
+    """With `home`, it is a wrapper for a toolkit that lies there."""
+    (folder / "bin").mkdir(parents=True)
+    program = folder / "bin" / "nvcc"
+    program.write_text(
+        f"#!/bin/sh\necho 'Cuda compilation tools, V{version}'\n"
+        f"echo '#$ _HERE_={(home or folder) / 'bin'}' >&2\n"
+    )
+    program.chmod(0o755)
+    return folder
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """A new process with two kinds of card, a torch for CUDA 99.1, and no toolkit that fits it."""
+    monkeypatch.setattr(torch.version, "cuda", "99.1")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", [(9, 0), (8, 6), (9, 0)].__getitem__)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda name: "AB"[name == "cuda:1"])
+    for name in "CUDA_HOME", "CUDA_PATH":
+        monkeypatch.delenv(name, raising=False)
+    loaded = {"cpu": _backend.extension()}
+    for name, value in {"_modules": loaded, "_failures": {}, "_warned": set()}.items():
+        monkeypatch.setattr(_backend, name, value)
+    return monkeypatch
+
+
+def test_the_recipe_is_for_the_cards_present_and_looks_through_a_wrapper(machine, tmp_path):
+    wrapper = fake_nvcc(tmp_path / "wrapper", "99.4.7", home=tmp_path / "real")
+    machine.setenv("PATH", str(wrapper / "bin"))
+    toolkit = cuda.cuda_recipe().toolkit
+    assert (toolkit.home, toolkit.version) == (str(tmp_path / "real"), "99.4.7")
+    assert [flag[-5:] for flag in toolkit.flags if "gencode" in flag] == ["sm_86", "sm_90"]
+
+
+def test_another_toolkit_or_card_is_another_build(machine, tmp_path):
+    keys = set()
+    for version in "99.1.0", "99.2.0":
+        machine.setenv("CUDA_HOME", str(fake_nvcc(tmp_path / version, version)))
+        keys |= {cuda.cuda_recipe([card]).key(tmp_path) for card in [(8, 0), (9, 0)]}
+    assert len(keys) == 4
+
+
+@pytest.mark.parametrize(
+    ("version", "cause"), [(None, "nvcc does not run"), ("98.9.1", "nvcc is for CUDA 98.9.1")]
+)
+def test_without_a_fitting_nvcc_there_is_one_warning_and_the_cpu_is_untouched(
+    machine, tmp_path, version, cause
+):
+    machine.setenv("CUDA_HOME", str(fake_nvcc(tmp_path, version) if version else tmp_path))
+    with (
+        tr.use_backend("auto"),
+        pytest.warns(RuntimeWarning, match=f"GPU.*{cause}.*CUDA 99") as caught,
+    ):
+        assert [tr.backend("cuda"), tr.backend("cuda:1")] == ["torch"] * 2
+    assert len(caught) == 1
+    with tr.use_backend("native"):
+        assert tr.backend("cpu") != "torch"
+        with pytest.raises(RuntimeError, match=cause):
+            tr.backend("cuda")
+
+
+def test_an_old_card_and_a_torch_without_cuda_are_named(machine):
+    with pytest.raises(_build.BuildError, match=r"a card here has 6\.1"):
+        cuda.cuda_recipe([(6, 1), (8, 0)])
+    machine.setattr(torch.version, "cuda", None)
+    with pytest.raises(_build.BuildError, match="an NVIDIA card"):
+        cuda.cuda_recipe()
+
+
+@pytest.fixture
+def check(monkeypatch, tmp_path):
+    """Stands in for the self-check's process, which then ends as `check.ending` says."""
+    state = SimpleNamespace(ending="", devices=[], library=tmp_path / "kernels.so")
+
+    def command(name, library, device):
+        state.devices.append(device)
+        return [sys.executable, "-c", f"import os, sys; {state.ending}"]
+
+    monkeypatch.setattr(verdict, "command", command)
+    return state
+
+
+@pytest.mark.parametrize("ending", ["", "sys.exit('It is wrong.')"])
+def test_each_kind_of_card_is_checked_and_a_mismatch_is_a_failed_build(
+    machine, check, tmp_path, ending
+):
+    machine.setenv("CUDA_HOME", str(fake_nvcc(tmp_path / "toolkit", "99.1.0")))
+    module = SimpleNamespace(instruction_set="cuda", __file__=str(check.library))
+    machine.setattr(cuda.loader, "load", lambda recipe, retry: module)
+    check.ending = ending
+    with tr.use_backend("auto"):
+        if ending:
+            with pytest.warns(RuntimeWarning, match="failed their self-check on A: It is wrong"):
+                assert tr.backend("cuda") == "torch"
+        else:
+            assert tr.backend("cuda") == "cuda"
+            assert sorted(check.devices) == ["cuda:0", "cuda:1"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [("sys.exit('It is wrong.')", "It is wrong"), ("os.abort()", "status -6")],
+)
+def test_a_verdict_is_kept_until_a_failure_is_retried(check, ending, message):
+    check.ending = ending
+    for _ in range(2):
+        with pytest.raises(_build.BuildError, match=message):
+            verdict.require_pass("kernels", check.library, CARDS, retry=False)
+    assert len(check.devices) == 1
+    check.ending = ""
+    for _ in range(2):
+        verdict.require_pass("kernels", check.library, CARDS, retry=True)
+    assert len(check.devices) == 2
+
+
+def test_a_busy_card_gives_no_verdict(check):
+    check.ending = f"print('it is busy'); sys.exit({verdict.CANNOT_RUN})"
+    with pytest.raises(_build.BuildError, match=r"could not run on cuda:0 \(it is busy\)"):
+        verdict.require_pass("kernels", check.library, CARDS, retry=False)
+    check.ending = ""
+    verdict.require_pass("kernels", check.library, CARDS, retry=False)
+
+
+@pytest.mark.parametrize(
+    ("mutation", "message"),
+    [
+        (None, None),
+        (
+            ("inclusive", "counts.cu", "= {weight, rest};", "= {weight, rest + weight};"),
+            "draw of counts",
+        ),
+    ],
+    ids=["right", "wrong"],
+)
+def test_the_real_self_check_tells_right_kernels_from_wrong(
+    monkeypatch, tmp_path, mutation, message
+):
+    library = tmp_path / "kernels.so"
+    library.symlink_to(build(mutation=mutation))
+    real = verdict.command
+    start = "import emulator, runpy, sys; emulator.install(sys.argv[2]); "
+    start += "runpy.run_module('torchreparam._self_check', run_name='__main__')"
+    monkeypatch.setattr(
+        verdict, "command", lambda *given: [sys.executable, "-c", start, *real(*given)[3:]]
+    )
+    cards = {"the emulator": emulator.DEVICE}
+    if mutation is None:
+        verdict.require_pass(MODULE, library, cards, retry=False)
+        assert [path.read_text() for path in tmp_path.glob("*.verdict")] == ["passed\n"]
+    else:
+        with pytest.raises(_build.BuildError, match=f"self-check on the emulator: .*{message}"):
+            verdict.require_pass(MODULE, library, cards, retry=False)
