@@ -1,0 +1,34 @@
+# The checks of docs/cuda.md. Only gpu-check needs a GPU.
+CUDA_TORCH ?= 2.14.1
+CUDA_VENV ?= build/venv-$(CUDA_TORCH)
+
+.PHONY: emulate quick-emulate sanitize-emulated cuda-mutants cuda-build gpu-check rehearse-gpu-check
+
+EMULATED = $(BIN)/python -m pytest --device emulated $(ARGS)
+
+emulate: $(INSTALLED)-test
+	$(EMULATED)
+
+quick-emulate: $(INSTALLED)-test
+	$(EMULATED) tests/device
+	$(EMULATED) tests/test_ops.py -k native
+
+sanitize-emulated: $(INSTALLED)-test
+	$(BIN)/python -m pytest tests/long/emulated.py -k sanitizers $(ARGS)
+
+cuda-mutants: $(INSTALLED)-test
+	$(BIN)/python -m pytest tests/long/emulated.py -k catches $(ARGS)
+
+cuda-build:
+	@command -v nvcc > /dev/null || test -x "$${CUDA_HOME:-/usr/local/cuda}/bin/nvcc" || { \
+		echo "There is no nvcc, so the CUDA kernels can't be compiled. Put it on PATH, or set CUDA_HOME."; \
+		exit 1; }
+	$(MAKE) $(CUDA_VENV)/.installed-$(CUDA_TORCH) VENV=$(CUDA_VENV) TORCH=$(CUDA_TORCH)
+	$(CUDA_VENV)/bin/python tools/cuda_build.py
+
+# It installs nothing: $(PYTHON) needs torch, ninja, pytest, SciPy and Hypothesis.
+gpu-check:
+	$(PYTHON) tools/gpu_check.py
+
+rehearse-gpu-check: $(INSTALLED)-test
+	$(BIN)/python tools/gpu_check.py --rehearse

@@ -1,0 +1,105 @@
+"""Compile, link and load the CUDA kernels with no GPU, and look at what the compiler made of them.
+
+It needs a CUDA build of torch. `make cuda-build` runs it.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from torchreparam import _build
+from torchreparam._build import builder, loader, toolchain
+from torchreparam._build.cuda import cuda_recipe
+
+CARDS = [(8, 0), (9, 0)]
+
+
+class Function(NamedTuple):
+    name: str
+    card: str
+    spilled: int
+    registers: int  # 0 for a function that kernels call
+
+
+def functions(log: str) -> Iterator[Function]:
+    """From what `ptxas -v` printed."""
+    card = ""
+    pattern = (
+        r"entry function '\w+' for '(\w+)'|"
+        r"properties for (\w+)\n.*?(\d+) bytes spill stores.*(?:\n.*Used (\d+) reg)?"
+    )
+    for entry, name, spilled, registers in re.findall(pattern, log):
+        card = entry or card
+        if name:
+            yield Function(name, card, int(spilled), int(registers or 0))
+
+
+def dense_float32_kernels(ptx: str) -> dict[str, str]:
+    """The PTX of each DenseMap<Pass, 4>, by its name."""
+    bodies = re.findall(r"\.entry (\w+)\((.*?)\n}\n", ptx, re.DOTALL)
+    return {name: body for name, body in bodies if re.search(r"DenseMap.*Li4E", name)}
+
+
+def problems(found: list[Function], dense: dict[str, str]) -> Iterator[str]:
+    if {each.card for each in found} != {f"sm_{a}{b}" for a, b in CARDS} or not dense:
+        yield "the compiler's output does not list the kernels"
+    for each in found:
+        if each.spilled:
+            yield f"{each.name} spills {each.spilled} bytes on {each.card}"
+    for name, body in dense.items():
+        for verb, what in ("ld", "load"), ("st", "store"):
+            if not re.search(rf"\b{verb}\.global(\.\w+)*\.v4\.[fbu]32", body):
+                yield f"{name} has no 16-byte {what}"
+
+
+def build(recipe: _build.Recipe, folder: Path) -> tuple[str, ModuleType]:
+    """The log and the module. The cache is left out, since a hit would have no log."""
+    log = folder / "build.log"
+    if builder.run_child(recipe, toolchain.find_compiler(), log) != 0:
+        sys.exit(log.read_text())
+    return log.read_text(), loader.import_library(recipe.name, folder / f"{recipe.name}.so")
+
+
+def main() -> int:
+    try:
+        recipe = cuda_recipe(CARDS)
+    except _build.BuildError as error:
+        print(f"The CUDA kernels can't be built here. {error}")
+        return 1
+    assert recipe.toolkit is not None
+    with tempfile.TemporaryDirectory() as folder:
+        # The package's own recipe, but for flags that keep the PTX and have ptxas report.
+        flags = (*recipe.toolkit.flags, "-Xptxas=-v", "--keep", f"--keep-dir={folder}")
+        start = time.monotonic()
+        log, module = build(
+            recipe._replace(toolkit=recipe.toolkit._replace(flags=flags)), Path(folder)
+        )
+        seconds = time.monotonic() - start
+        dense = dense_float32_kernels(
+            "".join(path.read_text() for path in Path(folder).glob("*dense*90*.ptx"))
+        )
+    found = list(functions(log))
+    kernels = [each for each in found if each.registers]
+    most = max((each.registers for each in kernels), default=0)
+    print(f"nvcc {recipe.toolkit.version}, torch {torch.__version__}: loaded after {seconds:.0f} s")
+    print(f"{len(kernels) // len(CARDS)} kernels, of at most {most} registers")
+    if module.instruction_set != "cuda" or module.serves(torch.ones(1)):
+        raise AssertionError("the module is not the CUDA one")
+    faults = list(problems(found, dense))
+    for fault in faults:
+        print(subprocess.run(["c++filt"], input=fault, capture_output=True, text=True).stdout)
+    if not faults:
+        print(f"None spills. All {len(dense)} dense float32 kernels have 16-byte loads and stores.")
+    return 1 if faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
