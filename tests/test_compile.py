@@ -89,6 +89,26 @@ def test_a_transform_inside_a_graph():
     assert_close(seeded(traced(per_example), x), seeded(per_example, x))
 
 
+@pytest.mark.parametrize("method", ["rsample_and_log_prob", "log_prob"])
+def test_a_normals_step_saves_no_mask_and_a_masked_overflow_gets_no_gradient(method):
+    """Inductor's CPU code stores a mask one element at a time."""
+
+    def log_prob(value, loc, scale):
+        q = tr.Normal(loc, scale, validate_args=False)
+        return q.log_prob(value) if method == "log_prob" else q.rsample_and_log_prob()[1]
+
+    arguments = [torch.full((4,), each, requires_grad=True) for each in (0.0, 1e30, 1e-15)]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        compiled = traced(log_prob)
+        compiled(*arguments)
+        saved.clear()
+        found = compiled(*arguments)
+    assert saved and all(each.is_floating_point() for each in saved)
+    for gradient in torch.autograd.grad(found, arguments[1:], torch.zeros(4)):
+        assert gradient.tolist() == [0] * 4
+
+
 def test_a_moving_average_moves():
     baseline, log_prob = tr.nn.MovingAverage(0.5), torch.zeros((), requires_grad=True)
     loss = traced(lambda cost: tr.reinforce(cost, log_prob, baseline=baseline))

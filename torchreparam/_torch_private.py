@@ -35,6 +35,12 @@ def run_while_tracing(function: _Function) -> _Function:
     return function
 
 
+@run_while_tracing
+def is_exporting() -> bool:
+    """Asked untraced, because Dynamo in torch 2.11 takes torch's function to be always true."""
+    return torch.compiler.is_exporting()
+
+
 def kl_rule(p: type, q: type) -> Any:
     """What `kl_divergence` would call, or `NotImplemented`."""
     return torch.distributions.kl._dispatch_kl(p, q)

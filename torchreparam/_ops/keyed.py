@@ -35,8 +35,7 @@ def key_for(like: Tensor, generator: torch.Generator | None, dims: int = 0) -> T
 
 @_torch_private.run_while_tracing  # and so the build is not traced
 def _may_use_extension() -> bool:
-    # Asked here, untraced, because Dynamo in torch 2.11 takes `is_exporting` to be always true.
-    return not torch.compiler.is_exporting() and _backend.extension() is not None
+    return not _torch_private.is_exporting() and _backend.extension() is not None
 
 
 def _kernels() -> ModuleType:

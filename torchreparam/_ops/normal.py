@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.elementwise import Op, Spread
+from torchreparam._torch_private import is_exporting, is_in_transform
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -28,8 +29,9 @@ def normal_rsample_and_log_prob(
     noise: Tensor, loc: Tensor, spread: Spread
 ) -> tuple[Tensor, Tensor]:
     (sample,) = normal_rsample(noise, loc, spread)
-    # The log-prob does not change with `loc`, but `autograd.grad` must be able to ask.
-    return sample, log_density(noise, spread.log_scale() + displacement(loc) * 0)
+    # The log-prob does not change with `loc`, but `autograd.grad` must be able to ask. A sum over
+    # none of it saves nothing for backward.
+    return sample, log_density(noise, spread.log_scale() + loc.unsqueeze(0)[:0].sum(0))
 
 
 def normal_sample_and_log_prob(noise: Tensor, loc: Tensor, spread: Spread) -> tuple[Tensor, Tensor]:
@@ -61,7 +63,8 @@ def z_score(value: Tensor, loc: Tensor, spread: Spread, log_scale: Tensor) -> Te
     still, largest = spread.detach(), torch.finfo(value.dtype).max
     z = still.standardize(value.detach(), loc.detach())
     shift = still.divide(displacement(value) - displacement(loc))
-    moved = z.clamp(-largest, largest) + torch.where(z.isinf(), shift * largest, shift)
+    steepness = (z.abs() - largest).clamp(1, largest)  # 1 for a finite z, with no mask to save
+    moved = z.clamp(-largest, largest) + shift * steepness
     return moved * torch.exp(-displacement(log_scale))
 
 
@@ -75,6 +78,11 @@ def restandardize(noise: Tensor, shift: Tensor, spread: Spread) -> Tensor:
 
 def displacement(x: Tensor) -> Tensor:
     """Zero, with the gradient of `x`. It is zero for an infinite `x` too."""
+    if torch.compiler.is_compiling() and not is_in_transform() and not is_exporting():
+        # `nan_to_num` saves a mask, and Inductor takes longer to store one than for all the rest.
+        zero = x.clone()
+        zero.detach().zero_()
+        return zero
     return torch.nan_to_num(x - x.detach(), nan=0.0)
 
 
