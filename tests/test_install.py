@@ -49,8 +49,7 @@ class Environment:
         self.folder, self.python = folder, folder / "bin/python"
         venv.create(folder, with_pip=bare, symlinks=True)
         if not bare:
-            borrowed = [each for each in sys.path if each and not Path(each).is_relative_to(ROOT)]
-            borrowed += site.getsitepackages()
+            borrowed = [str(Path(torch.__file__).parents[1]), *site.getsitepackages()]
             packages = sysconfig.get_path("purelib", "venv", {"base": folder})
             Path(packages, "borrowed.pth").write_text("\n".join(borrowed))
 
