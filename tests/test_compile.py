@@ -38,7 +38,8 @@ def test_one_graph_gives_eagers_draws_and_gradients(name, mode, dynamic):
     program = traceable(name)
     compiled = traced(program, dynamic=dynamic)
     for rows in (5, 7) if dynamic else (5,):
-        x, stance = example(rows), "default" if rows == 5 else "fail_on_recompile"
+        may_compile = rows == 5 or (name, mode) == ("counts", "torch")  # see `_binomial`
+        x, stance = example(rows), "default" if may_compile else "fail_on_recompile"
         with tr.use_backend(mode), torch.compiler.set_stance(stance):
             assert_close(results(compiled, program, x), results(program, program, x))
 

@@ -54,7 +54,7 @@ def test_saved_programs_run_and_draw_afresh_where_the_package_is_missing(tmp_pat
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name != "counts"])  # see `_binomial`
 def test_an_exported_batch_size_is_dynamic(name, strict):
     program, x = traceable(name), example(7).detach()
     shapes = ({0: torch.export.Dim.DYNAMIC},)

@@ -1,6 +1,7 @@
 """Multinomial counts: their draw, their log-prob and their entropy."""
 
 import math
+import operator
 
 import torch
 from torch import Tensor
@@ -44,10 +45,18 @@ def draw(rows: Rows, totals: Tensor, generator: torch.Generator | None) -> Tenso
         # The rarer side is drawn, since its probability has all its digits.
         rarer = torch.minimum(left, right)
         prob = torch.where(rarer > 0, rarer / (left + right), 0.0)
-        drawn = torch.binomial(counts, prob.expand(counts.shape), **source(generator))
+        drawn = _binomial(counts, prob.expand(counts.shape), generator)
         to_left = torch.where(left <= right, drawn, counts - drawn)
         counts = torch.stack([to_left, counts - to_left], -1).flatten(-2)[..., :width]
     return counts.expand(*totals.shape, classes).contiguous()
+
+
+def _binomial(trials: Tensor, prob: Tensor, generator: torch.Generator | None) -> Tensor:
+    if torch.compiler.is_compiling():
+        # torch can't trace it with symbolic sizes. `index` fixes them, at the cost of a guard.
+        shape = [operator.index(size) for size in trials.shape]
+        trials, prob = trials.new_empty(shape).copy_(trials), prob.new_empty(shape).copy_(prob)
+    return torch.binomial(trials, prob, **source(generator))
 
 
 def log_prob(rows: Rows, value: Tensor) -> Tensor:
