@@ -50,7 +50,7 @@ class Environment:
         venv.create(folder, with_pip=bare, symlinks=True)
         if not bare:
             borrowed = [str(Path(torch.__file__).parents[1]), *site.getsitepackages()]
-            packages = sysconfig.get_path("purelib", "venv", {"base": folder})
+            packages = sysconfig.get_path("purelib", "posix_prefix", {"base": folder})
             Path(packages, "borrowed.pth").write_text("\n".join(borrowed))
 
     def pip(self, *arguments, **options):

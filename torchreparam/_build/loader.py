@@ -22,7 +22,7 @@ def load(recipe: Recipe, *, retry: bool = False) -> ModuleType:
     try:
         return _load_or_build(recipe, retry)
     except BuildError as error:
-        if not prebuilt.exists():
+        if recipe.toolkit is not None or not prebuilt.exists():  # only the CPU's are built ahead
             raise
         raise BuildError(
             "The kernels that were built at install time don't fit this torch, Python or machine: "
