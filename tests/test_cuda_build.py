@@ -15,7 +15,8 @@ import torchreparam as tr
 from torchreparam import _backend, _build
 from torchreparam._build import cuda, verdict
 
-CARDS = {"some card": "cuda:0"}
+CARDS = {"some card": ["cuda:0"]}
+WRONG = f"print('It is wrong.'); sys.exit({verdict.WRONG})"
 
 
 def fake_nvcc(folder, version, home=None):
@@ -37,7 +38,8 @@ def machine(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch.cuda, "get_device_capability", [(9, 0), (8, 6), (9, 0)].__getitem__)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda name: "AB"[name == "cuda:1"])
+    monkeypatch.setattr(torch.cuda, "get_device_name", "ABA".__getitem__)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 2)
     for name in "CUDA_HOME", "CUDA_PATH":
         monkeypatch.delenv(name, raising=False)
     loaded = {"cpu": _backend.extension()}
@@ -96,13 +98,13 @@ def check(monkeypatch, tmp_path):
 
     def command(name, library, device):
         state.devices.append(device)
-        return [sys.executable, "-c", f"import os, sys; {state.ending}"]
+        return [sys.executable, "-c", f"import os, sys; {state.ending}", device]
 
     monkeypatch.setattr(verdict, "command", command)
     return state
 
 
-@pytest.mark.parametrize("ending", ["", "sys.exit('It is wrong.')"])
+@pytest.mark.parametrize("ending", ["", WRONG])
 def test_each_kind_of_card_is_checked_and_a_mismatch_is_a_failed_build(
     machine, check, tmp_path, ending
 ):
@@ -116,12 +118,12 @@ def test_each_kind_of_card_is_checked_and_a_mismatch_is_a_failed_build(
                 assert tr.backend("cuda") == "torch"
         else:
             assert tr.backend("cuda") == "cuda"
-            assert sorted(check.devices) == ["cuda:0", "cuda:1"]
+            assert sorted(check.devices) == ["cuda:1", "cuda:2"]
 
 
 @pytest.mark.parametrize(
     ("ending", "message"),
-    [("sys.exit('It is wrong.')", "It is wrong"), ("os.abort()", "status -6")],
+    [(WRONG, "It is wrong"), ("os.abort()", "status -6")],
 )
 def test_a_verdict_is_kept_until_a_failure_is_retried(check, ending, message):
     check.ending = ending
@@ -135,12 +137,23 @@ def test_a_verdict_is_kept_until_a_failure_is_retried(check, ending, message):
     assert len(check.devices) == 2
 
 
-def test_a_busy_card_gives_no_verdict(check):
-    check.ending = f"print('it is busy'); sys.exit({verdict.CANNOT_RUN})"
-    with pytest.raises(_build.BuildError, match=r"could not run on cuda:0 \(it is busy\)"):
+@pytest.mark.parametrize(
+    "ending", ["sys.exit('it is busy')", "os.kill(os.getpid(), 15)", "import nothing"]
+)
+def test_a_check_that_does_not_finish_gives_no_verdict(check, ending):
+    check.ending = ending
+    with pytest.raises(_build.BuildError, match="could not run on cuda:0"):
         verdict.require_pass("kernels", check.library, CARDS, retry=False)
     check.ending = ""
     verdict.require_pass("kernels", check.library, CARDS, retry=False)
+
+
+def test_a_free_card_stands_in_for_a_busy_one_of_its_kind(check):
+    check.ending = "sys.exit(sys.argv[1] == 'cuda:0')"
+    verdict.require_pass(
+        "kernels", check.library, {"some card": ["cuda:0", "cuda:1", "cuda:2"]}, retry=False
+    )
+    assert check.devices == ["cuda:0", "cuda:1"]
 
 
 @pytest.mark.parametrize(
@@ -165,7 +178,7 @@ def test_the_real_self_check_tells_right_kernels_from_wrong(
     monkeypatch.setattr(
         verdict, "command", lambda *given: [sys.executable, "-c", start, *real(*given)[3:]]
     )
-    cards = {"the emulator": emulator.DEVICE}
+    cards = {"the emulator": [emulator.DEVICE]}
     if mutation is None:
         verdict.require_pass(MODULE, library, cards, retry=False)
         assert [path.read_text() for path in tmp_path.glob("*.verdict")] == ["passed\n"]

@@ -28,10 +28,10 @@ def load_checked(*, retry: bool) -> ModuleType:
     """The module, if its kernels have passed their self-check on each kind of card here."""
     recipe = cuda_recipe()
     module = loader.load(recipe, retry=retry)
-    devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    cards: dict[str, str] = {}
-    for device in devices:
-        cards.setdefault(torch.cuda.get_device_name(device), device)
+    current = torch.cuda.current_device()
+    cards: dict[str, list[str]] = {}
+    for index in sorted(range(torch.cuda.device_count()), key=lambda index: index != current):
+        cards.setdefault(torch.cuda.get_device_name(index), []).append(f"cuda:{index}")
     verdict.require_pass(recipe.name, Path(str(module.__file__)), cards, retry=retry)
     return module
 
@@ -62,14 +62,19 @@ def cuda_recipe(capabilities: Iterable[tuple[int, int]] | None = None) -> Recipe
 
 
 def find_toolkit(wanted: str) -> tuple[Path, str]:
-    """The folder and version of the first toolkit whose major version is that of `wanted`."""
+    """The folder and version of the newest toolkit whose major version is that of `wanted`.
+
+    An older one may not know the card.
+    """
     major = wanted.split(".")[0]
-    refusals = []
+    fitting, refusals = [], []
     for nvcc in dict.fromkeys(_candidates(wanted)):
         found = _ask(nvcc)
         if found is not None and found[1].split(".")[0] == major:
-            return found
+            fitting.append(found)
         refusals.append(f"{nvcc} {f'is for CUDA {found[1]}' if found else 'does not run'}")
+    if fitting:
+        return max(fitting, key=lambda found: [*map(int, found[1].split("."))])
     cause = f"No nvcc fits ({'; '.join(refusals)})" if refusals else "No nvcc was found"
     raise BuildError(
         f"{cause}, and torch was built with CUDA {wanted}. Install a CUDA {major} toolkit, and "

@@ -5,9 +5,10 @@ unusable, and the caller may be anywhere: in a graph's capture, or in the middle
 """
 
 import os
+import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .errors import BuildError
@@ -15,21 +16,26 @@ from .recipe import digest
 from .toolchain import find_python
 
 CHECK = Path(__file__).parents[1] / "_self_check"
-CANNOT_RUN = 75  # the check's exit status when the card is busy or full, which is no verdict
+WRONG = 70  # the check's exit status when it has found a kernel at fault
+# Any other ending, such as on a busy card or at a signal from outside, is no verdict.
+_FAILURES = (WRONG, -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGFPE)
 _PASSED = "passed\n"
 _SECONDS = 600
 
 
-def require_pass(name: str, library: Path, cards: Mapping[str, str], *, retry: bool) -> None:
+def require_pass(
+    name: str, library: Path, cards: Mapping[str, Sequence[str]], *, retry: bool
+) -> None:
     """Raise `BuildError` unless the module `name` is right on each card.
 
-    `cards` maps a card's description to a device that is one. `retry` checks again after a failure.
+    `cards` maps a card's description to the devices that are one, in the order to try them.
+    `retry` checks again after a failure.
     """
-    for card, device in cards.items():
+    for card, devices in cards.items():
         path = library.with_name(f"{library.stem}-{digest(card.encode())}.verdict")
         verdict = _read(path)
         if verdict is None or (retry and verdict != _PASSED):
-            verdict = _decide(name, library, device, path, stale=verdict)
+            verdict = _decide(name, library, devices, path, stale=verdict)
         if verdict != _PASSED:
             raise BuildError(
                 f"The kernels failed their self-check on {card}: {verdict.splitlines()[-1]} The "
@@ -45,16 +51,19 @@ def _read(path: Path) -> str | None:
         return None
 
 
-def _decide(name: str, library: Path, device: str, path: Path, stale: str | None) -> str:
+def _decide(name: str, library: Path, devices: Sequence[str], path: Path, stale: str | None) -> str:
     from .builder import lock
     from .progress import say
 
     with lock(library.parent):
         if (verdict := _read(path)) is not None and verdict != stale:
             return verdict
-        say(f"checking the kernels on {device}, once.")
-        status, output = _run(name, library, device)
-        if status == CANNOT_RUN or status == -9:
+        for device in devices:
+            say(f"checking the kernels on {device}, once.")
+            status, output = _run(name, library, device)
+            if status == 0 or status in _FAILURES:
+                break
+        else:
             raise BuildError(
                 f"The kernels' self-check could not run on {device} ({output.splitlines()[-1]}). "
                 "Run `python -m torchreparam` once while the card is free."
