@@ -1,6 +1,7 @@
 """Times torchreparam on a GPU beside eager torch, torch.compile and a copy, with backward."""
 
 import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +11,6 @@ import torch
 
 import torchreparam as tr
 from benchmarks import discrete, modules, normal, objectives
-from benchmarks.report import format_table
 from benchmarks.workload import Contest, Shape, Step
 
 _BOTH = (torch.float32, torch.bfloat16)
@@ -135,7 +135,11 @@ def main(arguments: list[str] | None = None) -> None:
     with tr.use_backend("native"):
         print(f"{card}, torch {torch.__version__}, back end {tr.backend(args.device)}\n")
         header = ["workload", "dtype", "ours", "eager", "compile", "copy"]
-        print(format_table([[*header, "vs eager", "vs compile", "bandwidth"], *rows(args)]))
+        # Row by row, so that a run that is cut short still leaves its figures.
+        for name, *cells in itertools.chain(
+            [[*header, "vs eager", "vs compile", "bandwidth"]], rows(args)
+        ):
+            print(f"{name:<18}", *(f"{cell:>10}" for cell in cells), flush=True)
     print(
         "\nMedian microseconds per step. `copy` moves the bytes that the step has to, and the "
         "bandwidth is\nours as a share of its. The targets are 80% and more than 1x compile for a "

@@ -10,6 +10,9 @@ import pytest
 import torch
 from emulator.build import build
 
+import torchreparam as tr
+from torchreparam import _backend
+
 FILES = {
     "test_categorical.py",
     "test_categorical_habits.py",
@@ -91,10 +94,15 @@ def device(request):
         yield name
         return
     if name == emulator.DEVICE:
-        # So few blocks that every kernel has to stride.
-        emulator.schedule(request.config.option.order, most_blocks=3)
+        emulator.set_order(request.config.option.order)
         emulator.take_asserts()
     torch.set_default_device(name)
+    # So few blocks that every kernel has to stride. A GPU's other tests have all that it takes.
+    few = name == emulator.DEVICE or (
+        request.path.name.endswith("_edges.py") and request.path.parent.name == "device"
+    )
+    with tr.use_backend("native"):
+        _backend.extension(name).limit_blocks(3 if few else 2**31 - 1)
     yield name
     if name == emulator.DEVICE and emulator.take_asserts():
         assert request.node.get_closest_marker("device_assert"), "this would end a run on a GPU"

@@ -54,7 +54,7 @@ def test_one_draw_from_each_of_many_rows_follows_them(backend, dtype, classes):
 
 def test_draws_are_independent_across_rows_and_draws(backend):
     index = tr.Categorical(torch.ones(2, 3)).sample((20_000, 2)).flatten(1)
-    assert_follows(index @ torch.tensor([27, 9, 3, 1]), torch.ones(81))
+    assert_follows((index * torch.tensor([27, 9, 3, 1])).sum(-1), torch.ones(81))
 
 
 def test_small_weights_after_a_large_one_are_drawn(backend):
@@ -157,7 +157,7 @@ def test_ordered_draws_without_replacement_follow_their_law(backend, form, draws
     for order in itertools.permutations([0, 2, 3, 4], draws):
         code = sum(each * 5**place for place, each in enumerate(order))
         probs[code] = math.exp(sum(ordered_log_probs(weights.tolist(), order)))
-    assert_follows(index @ 5 ** torch.arange(draws), probs)
+    assert_follows((index * 5 ** torch.arange(draws)).sum(-1), probs)
 
 
 def test_without_replacement_from_long_rows_the_second_draw_follows_its_law(backend):

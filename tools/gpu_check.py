@@ -17,7 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # Of the ten minutes. The rest is for the build.
 TEST_SECONDS, BENCHMARK_SECONDS = 250, 200
-SHARDS = 8
+SHARDS = 6
 # What each tool of compute-sanitizer is run on. The self-check launches every kernel.
 SANITIZED = {
     "memcheck": "test_the_self_check_passes or test_flat_sizes or test_any_layout",
@@ -44,7 +44,10 @@ def run(
         except OSError as error:
             outcome = f"FAILED to start ({error})"
         log.seek(0)
-        tail = log.read().splitlines()[-(lines if outcome == "passed" else 60) :]
+        output = log.read()
+        if "Device not supported" in output:
+            outcome = "NOT RUN, as compute-sanitizer does not support this device"
+        tail = output.splitlines()[-(lines if outcome == "passed" else 60) :]
     print(
         "\n    ".join([f"{name}: {outcome}, {time.monotonic() - began:.0f} s", *tail]), flush=True
     )

@@ -19,6 +19,7 @@ from torchreparam._arguments import (
 )
 from torchreparam._categorical import Categorical, rows_for
 from torchreparam._ops import counts as ops
+from torchreparam._ops.devices import density_dtype
 from torchreparam._ops.generator import source
 from torchreparam._ops.rows import Rows
 from torchreparam._ops.validate import holds, require
@@ -114,7 +115,7 @@ class Multinomial(_TorchMultinomial):
         counts, dtype = self._draw(rows, sample_shape, generator), rows.tensor.dtype
         return counts.to(dtype, copy=True), ops.log_prob(
             rows_for(rows, counts.shape[:-1]), counts
-        ).to(dtype)
+        ).to(density_dtype(dtype, counts))
 
     def log_prob(self, value: Tensor) -> Tensor:
         """As in torch, the number of trials is the sum of `value`, and not `total_count`."""
@@ -132,13 +133,14 @@ class Multinomial(_TorchMultinomial):
         counted = value.dtype if value.is_floating_point() else torch.get_default_dtype()
         dtype = result_dtype((rows.tensor.dtype, True), (counted, value.dim() > 0))
         counts = value.to(rows.tensor.device).expand(shape)
-        return ops.log_prob(rows_for(rows, shape[:-1]), counts).to(dtype)
+        return ops.log_prob(rows_for(rows, shape[:-1]), counts).to(density_dtype(dtype, counts))
 
     def entropy(self) -> Tensor:
         """Exact, so its time and memory grow with `total_count`."""
         rows, totals = self._held(), self._totals()
         most = None if isinstance(self.total_count, Tensor) else self.total_count
-        return self._categorical._to_batch(ops.entropy(rows, totals, most).to(rows.tensor.dtype))
+        dtype = density_dtype(rows.tensor.dtype, rows.tensor)
+        return self._categorical._to_batch(ops.entropy(rows, totals, most).to(dtype))
 
     def __repr__(self) -> str:
         total = self.total_count

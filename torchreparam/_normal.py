@@ -21,6 +21,7 @@ from torchreparam._arguments import (
 from torchreparam._fused import EMPTY, Fused
 from torchreparam._ops import normal as ops
 from torchreparam._ops import normal_tails, validate
+from torchreparam._ops.devices import together
 from torchreparam._ops.distributed import gathered, is_distributed
 from torchreparam._ops.elementwise import Op, Spread, working_dtype
 from torchreparam._protocol import blank, validate_value
@@ -295,7 +296,7 @@ class Normal(Fused, _TorchNormal):
     def _tail(self, formula: normal_tails.Formula, value: Tensor) -> Tensor:
         arguments, is_log, dtype = self._with_value(value)
         working = normal_tails.precision(arguments)
-        value, loc, spread = (each.to(working) for each in arguments)
+        value, loc, spread = (each.to(working) for each in together(arguments))
         return gathered(formula, value, self._broadcast(loc), Spread(spread, is_log)).to(dtype)
 
 

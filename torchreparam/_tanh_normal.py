@@ -23,6 +23,7 @@ from torchreparam._fused import EMPTY, Fused
 from torchreparam._normal import Normal
 from torchreparam._ops import tanh_normal as ops
 from torchreparam._ops import validate
+from torchreparam._ops.devices import together
 from torchreparam._ops.elementwise import Op, working_dtype
 from torchreparam._protocol import blank
 
@@ -116,7 +117,7 @@ class TanhNormal(Fused, Distribution):
         """The squashed `loc`: a policy's deterministic action."""
         (loc, _, low, high), _, dtype = self._arguments()
         working = working_dtype(dtype, (loc, low, high))
-        loc, low, high = (each.to(working) for each in (self._broadcast(loc), low, high))
+        loc, low, high = (each.to(working) for each in together((self._broadcast(loc), low, high)))
         return ops.squash(loc, low, high).to(dtype)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "TanhNormal":
@@ -208,7 +209,9 @@ class TanhNormal(Fused, Distribution):
         _, value = as_tensors(loc=self._low, value=value)
         check_same_device(value=value, loc=self._normal._loc)
         (value, *parameters), is_log, dtype = self._arguments(value)
-        still, low, high = (each.detach().to(value.dtype) for each in (value, *parameters[2:]))
+        still, low, high = together(
+            [each.detach().to(value.dtype) for each in (value, *parameters[2:])]
+        )
         inward = torch.nextafter(still, torch.where(still == low, high, low)) - still
         # In the working dtype, so that a gradient that is summed over the bounds is rounded once.
         value = value.to(working_dtype(dtype, (value,)))

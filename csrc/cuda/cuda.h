@@ -3,6 +3,8 @@
 // the device. No result depends on the card, or on the order in which threads run.
 #pragma once
 
+#include <climits>
+
 #include "loops/rows.h"
 
 namespace torchreparam::cuda {
@@ -24,6 +26,9 @@ void run(const PairGradient& job);
 
 // Whether a scan of these rows would find no fault.
 bool are_valid(const Rows& rows);
+
+// For the checks: a small grid strides over small inputs, as a large one does over large.
+inline int block_limit = INT_MAX;
 
 inline bool keeps_divergences(const RowPairs&) { return true; }
 inline bool keeps_masses(const Rows&, const Picks& picks) { return !picks.distinct; }

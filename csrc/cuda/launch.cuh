@@ -17,7 +17,9 @@ inline constexpr int kWarp = 32;
 // What every card allows without being asked.
 inline constexpr size_t kMostParameterBytes = 4096, kMostSharedBytes = 48 * 1024;
 
-inline int blocks_for(int64_t items) { return std::min<int64_t>(items, runtime::most_blocks()); }
+inline int blocks_for(int64_t items) {
+  return std::min<int64_t>({items, runtime::most_blocks(), block_limit});
+}
 
 // Calls body() on each thread of the grid.
 template <class Body>

@@ -90,7 +90,7 @@ struct Elementwise : torch::autograd::Function<Elementwise> {
       saved->push_back(randomness);
     }
     launch.run();
-    if (total) result.push_back(add_up(terms).to(calls[0].dtype()));
+    if (total) result.push_back(add_up(terms).to(density_dtype(calls[0].dtype())));
     return result;
   }
 

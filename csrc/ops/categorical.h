@@ -53,8 +53,8 @@ struct Categorical : torch::autograd::Function<Categorical> {
     scan.entropy = data_or_null(found.entropy);
     scan.masses = data_or_null<math::Mass<double>>(found.masses);
     if (scan.rows.count > 0) input.raise(loops::run(scan), source.draws());
-    found.log_prob = dense(found.log_prob, parameter.scalar_type());
-    found.entropy = dense(found.entropy, parameter.scalar_type());
+    found.log_prob = dense(found.log_prob, density_dtype(parameter.scalar_type()));
+    found.entropy = dense(found.entropy, density_dtype(parameter.scalar_type()));
     return found;
   }
 

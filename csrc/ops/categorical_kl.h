@@ -65,7 +65,7 @@ struct CategoricalKl : torch::autograd::Function<CategoricalKl> {
     if (input.count() > 0) {
       input.raise(loops::find_kl(input.pairs(kept ? *kept : Tensor()), data_or_null(kl)));
     }
-    return dense(kl, c10::promoteTypes(p.scalar_type(), q.scalar_type()));
+    return dense(kl, density_dtype(c10::promoteTypes(p.scalar_type(), q.scalar_type())));
   }
 
   static Tensor forward(AutogradContext* context, const Tensor& p, const Tensor& q,

@@ -7,6 +7,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #ifdef TR_DEVICE_TYPE
 #include "cuda/cuda.h"
@@ -20,6 +21,7 @@
 namespace torchreparam {
 
 #ifdef TR_DEVICE_TYPE
+#define TR_CUDA_LOOPS
 namespace loops = cuda;
 #else
 #define TR_DEVICE_TYPE CPU
@@ -61,6 +63,15 @@ class OnDevice {
  private:
   c10::OptionalDeviceGuard guard_;
 };
+
+// The dtype of a log-prob, an entropy or a KL. Off the CPU, autocast takes logs in float32, so
+// torch's come out in that.
+inline at::ScalarType density_dtype(at::ScalarType dtype) {
+  if (kOnHost || c10::elementSize(dtype) >= 4) return dtype;
+  const auto backend = c10::toBackendComponent(c10::DispatchKey::TR_DEVICE_TYPE);
+  const auto autocast = c10::getAutocastRelatedKeySetFromBackend(backend);
+  return c10::impl::tls_is_dispatch_keyset_excluded(autocast) ? dtype : at::kFloat;
+}
 
 inline c10::Device current_device() {
   if constexpr (kOnHost) return c10::kCPU;

@@ -115,7 +115,9 @@ class Call {
     variable_list outputs;
     for (int i = 0; i < signature().outputs; ++i) {
       const int64_t summed = summed_dims(i);
-      const at::ScalarType dtype = for_total && i == signature().summed ? at::kDouble : dtype_;
+      const at::ScalarType dtype = i != signature().summed ? dtype_
+                                   : for_total             ? at::kDouble
+                                                           : density_dtype(dtype_);
       outputs.push_back(space.empty(space.shape().slice(0, shape_.size() - summed), dtype, 0));
       launch.add_output(outputs.back(), summed);
     }

@@ -75,6 +75,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     const OnDevice on_device(key);
     return make_noise(key, 0, shape, in_double);
   });
+#ifdef TR_CUDA_LOOPS
+  bind(module, "limit_blocks", [](int limit) {
+    TORCH_CHECK_VALUE(limit > 0, "limit must be positive, not ", limit);
+    return std::exchange(cuda::block_limit, limit);
+  });
+#endif
   for (size_t op = 0; op < kOps.size(); ++op) bind_elementwise(module, op);
 }
 

@@ -9,7 +9,7 @@ import torchreparam as tr
 
 BY_NAME = {row.name: row for row in ROWS}
 SIZES = [1, 3, 4, 5, 8, 9, 63, 64, 65, 127, 128, 132, 511, 512, 513, 1023, 1024, 1025, 1028, 2048]
-SIZES += [2056, 3 * 1024 + 4, 3 * 2048 + 8]  # past the emulator's grid
+SIZES += [2056, 3 * 1024 + 4, 3 * 2048 + 8]  # past a grid of three blocks
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 # The loops are the same for every pass, so these two stand for the rest: one draws, and both sum.

@@ -27,6 +27,10 @@ STEPS = {
     ),
     "squashed": lambda x: tr.Independent(tr.TanhNormal(x, x.exp()), 1).rsample_and_log_prob()[1],
     "squashed log_prob": lambda x: (d := tr.TanhNormal(x, 1.0, low=0, high=2)).log_prob(d.sample()),
+    "host prior": lambda x: tr.Normal(0.0, 1.0).log_prob(tr.normal(x, torch.tensor(1.0))),
+    "host loc": lambda x: tr.Normal(torch.tensor(0.5), x.exp()).rsample_and_log_prob()[1],
+    "host bounds": lambda x: tr.TanhNormal(0.0, 1.0).log_prob(tr.normal(x, 1.0).tanh() / 2),
+    "tails": lambda x: tr.Normal(0.0, 1.0).cdf(tr.normal(x, 1.0)) + tr.Normal(0.0, 1.0).log_cdf(x),
     "joint": lambda x: joint(x).rsample_and_log_prob((3,))[1],
     "categorical": lambda x: sum((d := tr.Categorical(logits=x)).log_prob_and_entropy(d.sample())),
     "many draws": lambda x: tr.Categorical(x.exp()).sample_and_log_prob((50,))[1],
@@ -86,6 +90,61 @@ def test_a_step_never_waits_for_the_device(device, step, columns):
     x = parameter(device, columns)
     with no_waits(device):
         train(step, x)
+
+
+@every_step
+def test_plain_torch_does_not_wait_either(device, step):
+    x = parameter(device)
+    with no_waits(device), tr.use_backend("torch"):
+        found = train(step, x)
+    assert all(each.isfinite().all() for each in found)
+
+
+@every_step
+def test_a_gradient_that_can_be_differentiated_is_the_same(device, step):
+    x = parameter(device)
+    loss = step(x).square().sum()
+    plain = torch.autograd.grad(loss, x, create_graph=True)
+    torch.testing.assert_close(plain, torch.autograd.grad(loss, x), rtol=1e-3, atol=1e-3)
+
+
+@every_step
+def test_torch_func_draws_what_eager_code_draws(device, step):
+    x = parameter(device)
+    torch.manual_seed(1)
+    _, expected = train(step, x)
+    torch.manual_seed(1)
+    found = torch.func.grad(lambda x: step(x).square().sum())(x.detach())
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+DENSITIES = {
+    "log_prob": lambda x: tr.Normal(x, 1.0).log_prob(x.flip(0)),
+    "entropy": lambda x: tr.Independent(tr.Normal(x, log_scale=x), 1).entropy(),
+    "kl": lambda x: tr.kl_divergence(tr.Normal(x, log_scale=x), tr.Normal(x.flip(0), 1.0)),
+    "class log_prob": lambda x: tr.Categorical(logits=x).log_prob(x.new_zeros(6, dtype=torch.long)),
+    "class entropy": lambda x: tr.Categorical(logits=x).entropy(),
+    "class kl": lambda x: tr.kl_divergence(tr.Categorical(logits=x), tr.Categorical(logits=x[0])),
+    "counts log_prob": lambda x: tr.Multinomial(40, logits=x).log_prob(torch.ones_like(x)),
+    "counts entropy": lambda x: tr.Multinomial(4, logits=x).entropy(),
+    "squashed": lambda x: tr.TanhNormal(x, log_scale=x).rsample_and_log_prob()[1],
+    **{name: STEPS[name] for name in ("joint", "multinomial", "counts")},
+}
+
+
+@pytest.mark.parametrize("mode", ["native", "torch"])
+@pytest.mark.parametrize("density", DENSITIES.values(), ids=DENSITIES)
+def test_under_autocast_a_density_keeps_float32s_digits_as_in_torch(device, density, mode):
+    x, results = parameter(device).detach().bfloat16(), []
+    with tr.use_backend(mode):
+        assert density(x).dtype == torch.bfloat16
+        for given in x, x.float():
+            torch.manual_seed(1)
+            with torch.autocast(device, torch.bfloat16):
+                results.append(train(density, given.requires_grad_())[0])
+                assert tr.Normal(given, 1.0).rsample_and_log_prob()[0].dtype == given.dtype
+    assert results[0].dtype == torch.float32
+    torch.testing.assert_close(*results)
 
 
 def test_validation_does_wait(device):

@@ -28,9 +28,9 @@ def install(library):
     _library = ctypes.CDLL(str(library))
 
 
-def schedule(order, most_blocks):
-    """Sets the order in which threads run, and the size of grid past which kernels stride."""
-    _library.emulator_schedule(ORDERS.index(order), most_blocks)
+def set_order(order):
+    """In which blocks, warps and lanes run."""
+    _library.emulator_set_order(ORDERS.index(order))
 
 
 def take_waits():

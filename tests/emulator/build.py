@@ -22,8 +22,9 @@ FOLDER = HERE.parents[1] / "build" / "emulator" / f"torch-{torch.__version__}"
 MODULE = "torchreparam_emulated"
 
 TORCH = Path(torch.__file__).parent
-COMMON = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-Wno-psabi"]
+COMMON = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-Wno-psabi"]
 WITH_TORCH = [
+    "-std=c++20",
     "-O0",
     f"-DTORCH_EXTENSION_NAME={MODULE}",
     "-DTR_DEVICE_TYPE=PrivateUse1",
@@ -35,6 +36,7 @@ WITH_TORCH = [
 # As under nvcc, csrc/math/ takes its one-lane type.
 KERNEL = [
     "-xc++",
+    "-std=c++17",  # as torch 2.11 has it
     "-O1",
     "-fno-strict-aliasing",
     "-fno-math-errno",
@@ -61,7 +63,7 @@ def build(*, sanitize=False, mutation=None):
     units = {
         "module.o": (CSRC / "ops/module.cpp", WITH_TORCH),
         "device.o": (HERE / "device.cpp", WITH_TORCH),
-        "grid.o": (HERE / "grid.cpp", ["-O2", "-U_FORTIFY_SOURCE"]),
+        "grid.o": (HERE / "grid.cpp", ["-std=c++17", "-O2", "-U_FORTIFY_SOURCE"]),
     }
     library = f"{mutation[0] if mutation else variant}/{MODULE}.so"
     overlay = mutate(*mutation) if mutation else None

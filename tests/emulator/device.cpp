@@ -25,7 +25,6 @@ thread_local c10::DeviceIndex current = 0;
 thread_local uint32_t unraised_faults = 0;
 // What would cost a GPU dearly, for the tests to look at.
 std::atomic<int> waits = 0, asserts = 0;
-int most_blocks = 3;
 
 Device on_current() { return {kType, current}; }
 
@@ -96,12 +95,12 @@ void for_each_tensor(const c10::IValue& value, Visit visit) {
 // The arguments of one call, while they pass for the CPU's.
 class Disguise {
  public:
-  Disguise(c10::ArrayRef<c10::IValue> arguments, bool may_mix) {
+  Disguise(c10::ArrayRef<c10::IValue> arguments, bool may_mix, bool takes_scalars) {
     bool on_host = false;
     for (const c10::IValue& argument : arguments) {
       for_each_tensor(argument, [&](const at::Tensor& tensor) {
         tensors_.emplace_back(tensor, tensor.device());
-        on_host |= tensor.is_cpu() && (tensor.dim() > 0 || may_mix);
+        on_host |= tensor.is_cpu() && (tensor.dim() > 0 || may_mix || !takes_scalars);
         if (tensor.is_cpu()) return;
         TORCH_CHECK(may_mix || !device_ || device_ == tensor.device(), kMixed);
         if (!device_) device_ = tensor.device();
@@ -139,11 +138,15 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
                                                   "aten::_index_put_impl_"};
   static const std::set<std::string_view> kWait{"aten::_local_scalar_dense", "aten::nonzero",
                                                 "aten::masked_select", "aten::equal"};
+  // On CUDA, these refuse a scalar of the host or copy it over.
+  static const std::set<std::string_view> kNoScalars{
+      "aten::addcmul", "aten::addcdiv",   "aten::where", "aten::lerp",
+      "aten::clamp",   "aten::nextafter", "aten::cat"};
   const c10::FunctionSchema& schema = op.schema();
   const size_t first = stack->size() - schema.arguments().size();
   waits += kWait.count(schema.name());
   const Disguise disguise(c10::ArrayRef<c10::IValue>(*stack).slice(first),
-                          kMayMix.count(schema.name()));
+                          kMayMix.count(schema.name()), !kNoScalars.count(schema.name()));
   for (size_t i = first; i < stack->size(); ++i) {
     if ((*stack)[i].isDevice()) (*stack)[i] = Device(c10::kCPU);
   }
@@ -177,11 +180,13 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<run_on_cpu>());
 }
 
-// torch has general kernels for these, which would come before the fallback and not work.
+TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFallthrough());
+}
+
+// torch's general kernel for this would come before the fallback.
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
-  for (const char* name : {"copy_", "convolution", "convolution_backward"}) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<run_on_cpu>());
-  }
+  library.impl("copy_", torch::CppFunction::makeFromBoxedFunction<run_on_cpu>());
 }
 
 }  // namespace
@@ -193,9 +198,8 @@ void report(uint32_t faults) {
 
 // For ctypes.
 extern "C" {
-__attribute__((visibility("default"))) void emulator_schedule(int order, int blocks) {
+__attribute__((visibility("default"))) void emulator_set_order(int order) {
   set_order(Order(order));
-  most_blocks = blocks;
 }
 __attribute__((visibility("default"))) int emulator_take_waits() { return waits.exchange(0); }
 __attribute__((visibility("default"))) int emulator_take_asserts() { return asserts.exchange(0); }
@@ -205,7 +209,7 @@ __attribute__((visibility("default"))) int emulator_take_asserts() { return asse
 
 namespace torchreparam::cuda::runtime {
 
-int most_blocks() { return emulator::most_blocks; }
+int most_blocks() { return 4096; }
 
 void* allocate(size_t bytes) { return memset(malloc(bytes), 0xFF, bytes); }
 

@@ -11,32 +11,35 @@ from emulator.build import build, sanitized_environment
 
 TESTS = Path(__file__).parents[1]
 
+# The same tests pass on the kernels as they are. An unwritten index may also lead out of bounds.
+WRONG_RESULT = "1 failed|AddressSanitizer"
+
 # A file of csrc/cuda/, a text in it and its replacement; the tests to run, and what they then say.
 MUTANTS = {
     "no-barrier-after-noise": (
         ("pass.cuh", "__syncthreads();  // this tile's noise has been written", ""),
         "test_flat_sizes",
-        "times the allowed error",
+        WRONG_RESULT,
     ),
     "no-barrier-before-noise": (
         ("pass.cuh", "__syncthreads();  // the last tile's noise has been read", ""),
         "test_the_same_key_gives",
-        "not equal",
+        WRONG_RESULT,
     ),
     "no-barrier-before-sums": (
         ("tiled.cuh", "__syncthreads();  // the slots have been filled", ""),
         "test_rows_of_any_length",
-        "times the allowed error|AddressSanitizer",
+        WRONG_RESULT,
     ),
     "no-barrier-after-sums": (
         ("tiled.cuh", "__syncthreads();  // the slots have been read", ""),
         "test_rows_of_any_length",
-        "times the allowed error",
+        WRONG_RESULT,
     ),
     "no-barrier-before-exchange": (
         ("team.cuh", "__syncthreads();  // the last exchange has been read", ""),
         "test_draws_log_probs",
-        "assert False|not close",
+        WRONG_RESULT,
     ),
     "one-pack-too-many": (
         ("dense.cu", "inside = first < elements", "inside = first <= elements"),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchreparam._ops.devices import density_dtype
 from torchreparam._ops.dispatch import kernels_for
 from torchreparam._ops.distributed import gathered, in_whole_rows
 from torchreparam._ops.fallback import FORMULAS
@@ -72,8 +73,9 @@ def score(rows: Rows, request: int, value: Tensor | None) -> Sequence[Tensor]:
 def categorical(request: int, index: Tensor | None, parameter: Tensor) -> list[Tensor]:
     """The log-prob of `index`, the entropy, or both."""
     rows = Rows(in_whole_rows(parameter), bool(request & LOGITS))
+    dtype = density_dtype(parameter.dtype, parameter)
     if index is not None and request & DISTINCT:
-        return [rows.floored(gathered(_conditional_log_probs, rows, index)).to(parameter.dtype)]
+        return [rows.floored(gathered(_conditional_log_probs, rows, index)).to(dtype)]
     probs, logs = rows.normalize(rows.working)
     outputs = []
     if index is not None:
@@ -83,7 +85,7 @@ def categorical(request: int, index: Tensor | None, parameter: Tensor) -> list[T
         outputs.append(_shaped_like(index, request, picked))
     if request & ENTROPY:
         outputs.append(entropy_of(probs, logs))
-    return [output.to(parameter.dtype) for output in outputs]
+    return [output.to(dtype) for output in outputs]
 
 
 FORMULAS["categorical"] = categorical

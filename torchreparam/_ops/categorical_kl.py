@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torchreparam._ops.devices import density_dtype
 from torchreparam._ops.dispatch import kernels_for
 from torchreparam._ops.distributed import in_whole_rows
 from torchreparam._ops.fallback import FORMULAS
@@ -34,7 +35,7 @@ def categorical_kl(p_is_logits: bool, q_is_logits: bool, p: Tensor, q: Tensor) -
     is_infinite = (has_mass & is_missing).any(-1)
     # A row with no mass makes the sum NaN, unless all its terms were left out above.
     flaw = 0 * (total.detach() + q_logs.detach().amax(-1))
-    return (torch.where(is_infinite, math.inf + flaw, total).to(dtype),)
+    return (torch.where(is_infinite, math.inf + flaw, total).to(density_dtype(dtype, p)),)
 
 
 FORMULAS["categorical_kl"] = categorical_kl

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchreparam._ops.devices import density_dtype, together
 from torchreparam._ops.dispatch import kernels_for
 from torchreparam._ops.fallback import FORMULAS
 from torchreparam._ops.generator import check_generator
@@ -135,9 +136,11 @@ class Op:
             if self.summed is not None:
                 terms.append(outputs.pop())
             values += outputs
+        values = [each.to(dtype) for each in values]
         if terms:
-            values.append(torch.stack(terms).sum(0))
-        return [each.to(dtype) for each in values]
+            total = torch.stack([*together(terms)]).sum(0)
+            values.append(total.to(density_dtype(dtype, total)))
+        return values
 
     def _noises(
         self, members: Sequence[Member], dtype: torch.dtype, generator: torch.Generator | None
@@ -159,7 +162,7 @@ class Op:
     ) -> list[Tensor]:
         working = working_dtype(dtype, arguments)
         inputs: list[Tensor | Spread] = [] if noise is None else [noise]
-        for position, argument in enumerate(arguments):
+        for position, argument in enumerate(together(arguments)):
             tensor = savable(argument) if argument.dtype == working else argument.to(working)
             is_spread = position in self.spreads
             inputs.append(Spread(tensor, bool(logs >> position & 1)) if is_spread else tensor)
@@ -171,5 +174,9 @@ class Op:
                 output = output if wider.shape == output.shape else wider.clone()
             if position == self.summed and event_dims > 0:
                 output = output.sum(tuple(range(-event_dims, 0)))
-            outputs.append(output if dtype == working else output.to(dtype))
+            if dtype != working:
+                output = output.to(
+                    density_dtype(dtype, output) if position == self.summed else dtype
+                )
+            outputs.append(output)
         return outputs

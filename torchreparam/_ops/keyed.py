@@ -2,7 +2,8 @@
 
 Through them `torch.compile`, `torch.func` and forward AD get the kernels' own stream, while the
 arithmetic around a draw stays plain torch. Programs that must run without this package (exported
-or traced) and other devices draw with torch's own ops.
+or traced) draw with torch's own ops. So does compiled code on a GPU, where the compiler fuses a
+Philox of its own.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,23 +24,26 @@ _MAX_DIMS = 16  # the extension's `max_dims`, which Dynamo can't read
 def key_for(like: Tensor, generator: torch.Generator | None, dims: int = 0) -> Tensor | None:
     """A new key, if these ops can serve a draw from the parameter `like`. A discrete draw gives
     `dims`, the most that its parameter or its result has."""
-    if dims > _MAX_DIMS or like.device.type != "cpu" or _torch_private.dispatches_in_python(like):
+    device_type = like.device.type
+    if dims > _MAX_DIMS or _torch_private.dispatches_in_python(like):
+        return None
+    if device_type != "cpu" and torch.compiler.is_compiling():
         return None
     if torch.jit.is_tracing() or _torch_private.is_in_dispatch_mode():
         return None
     # Reading the mode here makes Dynamo guard on it.
-    if _backend.mode() == "torch" or not _may_use_extension():
+    if _backend.mode() == "torch" or not _may_use_extension(device_type):
         return None
     return torch.randint(2**32, (4,), device=like.device, **source(generator))
 
 
 @_torch_private.run_while_tracing  # and so the build is not traced
-def _may_use_extension() -> bool:
-    return not _torch_private.is_exporting() and _backend.extension() is not None
+def _may_use_extension(device_type: str) -> bool:
+    return not _torch_private.is_exporting() and _backend.extension(device_type) is not None
 
 
-def _kernels() -> ModuleType:
-    extension = _backend.extension()
+def _kernels(key: Tensor) -> ModuleType:
+    extension = _backend.extension(key.device.type)
     if extension is None:
         raise RuntimeError(
             "this program was compiled for torchreparam's kernels, which are not in use now: "
@@ -109,7 +113,11 @@ def _register(
     schema: str, kernel: str, empty: Callable[..., Tensor], batched: Callable[..., Any]
 ) -> None:
     name = _library.define(f"{schema} -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, lambda *arguments: getattr(_kernels(), kernel)(*arguments), "CPU")
+    _library.impl(
+        name,
+        lambda key, *rest: getattr(_kernels(key), kernel)(key, *rest),
+        "CompositeExplicitAutograd",
+    )
     _library.impl(name, empty, "Meta")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # a draw is a constant
     torch.library.register_vmap(f"torchreparam::{name}", batched, lib=_library)

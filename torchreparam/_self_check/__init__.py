@@ -13,5 +13,9 @@ def check(kernels: ModuleType, device: str) -> None:
     """Raises `Mismatch` at the first wrong result."""
     kernels.set_fallback(differentiate)
     bench = Bench(kernels, device)
-    maps.check(bench)
-    rows.check(bench)
+    usual = kernels.limit_blocks(2)  # so that the kernels stride over the grid
+    try:
+        maps.check(bench)
+        rows.check(bench)
+    finally:
+        kernels.limit_blocks(usual)

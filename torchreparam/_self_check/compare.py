@@ -28,6 +28,13 @@ class Bench:
     def integers(self, shape: Sequence[int], end: int) -> Tensor:
         return torch.randint(end, shape, generator=self._generator)
 
+    def seeded(self) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(1)
+
+    def seeded_key(self) -> Tensor:
+        """The key that a kernel draws from `seeded()`."""
+        return torch.randint(2**32, (4,), device=self.device, generator=self.seeded())
+
     def compare(self, name: str, kernel: Function, formula: Function, *arguments: Tensor) -> None:
         """The outputs, and the gradient of each argument."""
         given = [each.to(self.device, copy=True).requires_grad_() for each in arguments]

@@ -68,16 +68,13 @@ def _check_draws(bench: Bench, name: str, rows: Rows, draws: int) -> None:
 
 def _check_distinct(bench: Bench, name: str, rows: Rows, draws: int) -> None:
     request = (ops.LOGITS if rows.is_logits else 0) | ops.LOG_PROB | ops.DRAWS_LAST | ops.DISTINCT
-    generator = torch.Generator(bench.device)
-    key = torch.randint(2**32, (4,), device=bench.device, generator=generator.manual_seed(1))
+    key = bench.seeded_key()
     wide = rows.tensor.double()
     gumbel = -(-stream.uniforms(key, wide.numel()).log()).log().view(wide.shape)
     index = ((wide if rows.is_logits else wide.log()) + gumbel).topk(draws).indices
 
     def ours(x: Tensor) -> Sequence[Tensor]:
-        drawn, log_prob = bench.kernels.draw_classes(
-            x, request, index.shape, generator.manual_seed(1)
-        )
+        drawn, log_prob = bench.kernels.draw_classes(x, request, index.shape, bench.seeded())
         require(f"a draw without replacement {name}", drawn.cpu() == index)
         return [log_prob]
 

@@ -12,6 +12,7 @@ from torchreparam._arguments import FLOATS, common_shape
 from torchreparam._fused import fuses
 from torchreparam._independent import Independent, unwrapped
 from torchreparam._kl import PLAIN_NORMALS
+from torchreparam._ops.devices import together
 from torchreparam._ops.elementwise import Member, Op
 from torchreparam._protocol import overrides
 from torchreparam.nn import _families
@@ -137,8 +138,7 @@ def add_up(terms: Sequence[Tensor]) -> Tensor:
     for term in terms:
         dtype = torch.promote_types(dtype, term.dtype)
     working = torch.promote_types(dtype, torch.float32)
-    device = next((term.device for term in terms if not term.is_cpu), terms[0].device)
-    return torch.stack([term.to(device, working) for term in terms]).sum(0).to(dtype)
+    return torch.stack([term.to(working) for term in together(terms)]).sum(0).to(dtype)
 
 
 def naming(key: Any, function: Callable[..., Any], *arguments: Any) -> Any:
