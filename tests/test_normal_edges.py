@@ -175,6 +175,18 @@ def test_a_masked_infinite_log_prob_gets_no_gradient(backend, value, loc, name, 
     ] * 2
 
 
+@pytest.mark.parametrize(("name", "spread"), [("scale", 1e-15), ("log_scale", -35.0)])
+def test_nor_does_a_masked_infinite_kl_or_squashed_log_prob(backend, name, spread):
+    arguments = leaves(0.5, 1e30, spread)
+    value, loc, given = arguments[0], arguments[1], {name: arguments[2]}
+    for found in (
+        tr.kl_divergence(tr.Normal(value, **given), tr.Normal(loc, **given)),
+        tr.TanhNormal(loc, **given).log_prob(value),
+    ):
+        assert found.isinf()
+        assert [each.item() for each in torch.autograd.grad(found, arguments, T(0.0))] == [0, 0, 0]
+
+
 def test_the_terms_of_a_subnormal_scales_gradient_cancel(backend):
     (scale,) = leaves(1e-40)
     assert torch.autograd.grad(tr.Normal(0.0, scale).log_prob(T(1e-40)), scale)[0] == 0

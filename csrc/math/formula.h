@@ -108,6 +108,12 @@ struct Divisor {
   }
 };
 
+// An element that was masked out has no gradient, even if a factor of it is infinite.
+template <class V>
+TR_INLINE V unless_masked(V grad, V factor) {
+  return select(grad != 0, factor, 0);
+}
+
 template <class V, int kCount>
 struct Results {
   static constexpr int kSize = kCount;

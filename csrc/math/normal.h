@@ -54,8 +54,7 @@ struct NormalLogProb {
     template <class V>
     static TR_INLINE auto apply(Options options, V grad, V value, V loc, V divisor) {
       const Divisor<V> scale{divisor, options.is_log(2)};
-      // An element that was masked out has no gradient, even if its z is infinite.
-      const V z = select(grad != 0, scale.standardize(value, loc), 0), pull = grad * z;
+      const V z = unless_masked(grad, scale.standardize(value, loc)), pull = grad * z;
       const V grad_loc = scale.divide(pull);
       return results(-grad_loc, grad_loc, scale.chain(fma(pull, z, -grad)));
     }

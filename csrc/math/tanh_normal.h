@@ -201,7 +201,7 @@ struct TanhNormalLogProb {
     template <class V>
     static TR_INLINE auto apply(Options options, V grad, V value, V loc, V divisor, V low, V high) {
       const Divisor<V> scale{divisor, options.is_log(2)};
-      const V z = scale.divide(unsquash(value, low, high) - loc);
+      const V z = unless_masked(grad, scale.divide(unsquash(value, low, high) - loc));
       const auto score = squashed_score(grad, z, scale, value - low, high - value, high - low);
       const V* of = score.value;
       // To move the value is to move both bounds the other way.
