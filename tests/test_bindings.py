@@ -17,15 +17,21 @@ class Argument(NamedTuple):
     wrong: list
 
 
-def freed(tensor):
+def freed(tensor, kept=0):
     tensor = tensor.clone()
-    tensor.untyped_storage().resize_(0)
+    tensor.untyped_storage().resize_(kept)
     return tensor
 
 
 def tensor(right, *wrong):
     """With all that no kernel can take for a tensor of any kind."""
-    unusual = [right.to("meta"), right.to_sparse(), freed(right), right[(None,) * 30]]
+    unusual = [
+        right.to("meta"),
+        right.to_sparse(),
+        freed(right),
+        freed(right, 1),
+        right[(None,) * 30],
+    ]
     nested = torch.nested.as_nested_tensor([right], layout=torch.jagged)
     return Argument(right, [None, 1.5, "a", right.numpy(), *unusual, nested, *wrong])
 

@@ -20,8 +20,14 @@ inline void check_ordinary(const Tensor& tensor, bool is_map_input = false) {
   TORCH_CHECK(
       kOnHost || tensor.device() == current_device() || (is_map_input && is_host_scalar(tensor)),
       "expected all tensors on ", current_device(), ", but one is on ", tensor.device());
-  TORCH_CHECK(tensor.numel() == 0 || tensor.storage().data() != nullptr, "a tensor of shape ",
-              tensor.sizes(), " has had its memory freed");
+  if (tensor.numel() == 0) return;
+  const size_t needed =
+      tensor.is_contiguous()
+          ? (tensor.storage_offset() + tensor.numel()) * tensor.itemsize()
+          : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                             tensor.storage_offset());
+  TORCH_CHECK(tensor.storage().data() != nullptr && tensor.storage().nbytes() >= needed,
+              "a tensor of shape ", tensor.sizes(), " has had some or all of its memory freed");
 }
 
 inline void check_key(const Tensor& key) {
