@@ -9,13 +9,16 @@ TYPED = $(wildcard torchreparam benchmarks examples tools)
 NATIVE = $(shell find $(wildcard csrc tests) -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 INSTALLED = $(VENV)/.installed-$(TORCH)
 
-.PHONY: demo test bench lint format
+.PHONY: install demo test bench lint format
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)-test
 	$(BIN)/python -m pytest $(ARGS)
+
+# All that any test needs.
+install: $(INSTALLED)-test $(INSTALLED)-clients
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
