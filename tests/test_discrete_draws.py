@@ -255,6 +255,7 @@ def test_multinomial_refuses_bad_input(backend, weights, arguments, error, messa
         tr.multinomial(torch.tensor(weights), *arguments)
 
 
+@pytest.mark.device_assert
 def test_the_bindings_refuse_what_would_take_them_out_of_bounds(native):
     rows, index = torch.ones(2, 3), torch.zeros(2, dtype=torch.long)
     kernels = _backend.extension(rows.device.type)

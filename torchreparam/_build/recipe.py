@@ -17,10 +17,10 @@ FLAGS = (
     "-g0",
     "-Wno-psabi",  # Vector types never cross the library's boundary.
 )
-_AVX2FLAGS = ("-mavx2", "-mfma", "-mf16c")
+_AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")
 _INSTRUCTION_SET_FLAGS = {
-    "avx512": (*_AVX2FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
-    "avx2": _AVX2FLAGS,
+    "avx512": (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
+    "avx2": _AVX2_FLAGS,
     "neon": (),  # Every AArch64 CPU has it.
     "generic": ("-DTR_VECTOR_BYTES=16",),
 }
