@@ -35,9 +35,9 @@ def rsample_peak_growth(module: str) -> float:
 
     step(torch.randn(2**11, 64))  # loads the code and starts the threads
     upstream = torch.randn(2**20, 64)  # 256 MiB, which lifts the memory in use above any old peak
-    before = _peak_resident_bytes()
+    before = peak_resident_bytes()
     step(upstream)
-    return (_peak_resident_bytes() - before) / upstream.nbytes
+    return (peak_resident_bytes() - before) / upstream.nbytes
 
 
 def vocabulary_peak_growth(step_name: str) -> float:
@@ -55,9 +55,9 @@ def vocabulary_peak_growth(step_name: str) -> float:
     rows, classes = discrete.VOCABULARY
     step(torch.randn(2, classes, requires_grad=True))
     logits = torch.randn(8 * rows, classes, requires_grad=True)
-    before = _peak_resident_bytes()
+    before = peak_resident_bytes()
     step(logits)
-    return (_peak_resident_bytes() - before) / logits.nbytes
+    return (peak_resident_bytes() - before) / logits.nbytes
 
 
 def many_draws_peak_growth(module: str) -> float:
@@ -73,10 +73,10 @@ def many_draws_peak_growth(module: str) -> float:
 
     step(256)
     ballast = torch.ones(2**24)  # lifts the memory in use above any old peak
-    before = _peak_resident_bytes()
+    before = peak_resident_bytes()
     step(8192)
     del ballast
-    return (_peak_resident_bytes() - before) / 2**20
+    return (peak_resident_bytes() - before) / 2**20
 
 
 def import_and_load() -> tuple[str, float]:
@@ -88,15 +88,15 @@ def import_and_load() -> tuple[str, float]:
 
 
 def memory_row() -> list[str]:
-    ours = _in_fresh_process(rsample_peak_growth, "torchreparam")
-    theirs = _in_fresh_process(rsample_peak_growth, "torch.distributions")
+    ours = in_fresh_process(rsample_peak_growth, "torchreparam")
+    theirs = in_fresh_process(rsample_peak_growth, "torch.distributions")
     return ["rsample's peak memory, in samples", f"{ours:.2f}", f"{theirs:.2f}", "1"]
 
 
 def discrete_memory_rows() -> list[list[str]]:
-    steps = [_in_fresh_process(vocabulary_peak_growth, step) for step in ("our_step", "torch_step")]
+    steps = [in_fresh_process(vocabulary_peak_growth, step) for step in ("our_step", "torch_step")]
     modules = "torchreparam", "torch.distributions"
-    draws = [_in_fresh_process(many_draws_peak_growth, module) for module in modules]
+    draws = [in_fresh_process(many_draws_peak_growth, module) for module in modules]
     return [
         ["a vocabulary step's peak memory, in gradients", *(f"{x:.2f}" for x in steps), "1"],
         ["log_prob of 8,192 draws from 8,192 classes", *(f"{x:.1f} MiB" for x in draws), "1 MiB"],
@@ -104,7 +104,7 @@ def discrete_memory_rows() -> list[list[str]]:
 
 
 def load_row() -> list[str]:
-    seconds = statistics.median(_in_fresh_process(import_and_load)[1] for _ in range(5))
+    seconds = statistics.median(in_fresh_process(import_and_load)[1] for _ in range(5))
     return ["import and a cached load", f"{1e3 * seconds:.0f} ms", "-", "100 ms"]
 
 
@@ -119,7 +119,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as empty_cache:
         if not args.skip_build:
             os.environ["TORCH_EXTENSIONS_DIR"] = empty_cache
-        backend, first_seconds = _in_fresh_process(import_and_load)
+        backend, first_seconds = in_fresh_process(import_and_load)
         # The cache stays empty too where an ahead-of-time build was found.
         built = any(files for _, _, files in os.walk(empty_cache))
         build = f"{first_seconds:.0f} s" if built else "not built"
@@ -134,12 +134,12 @@ def main() -> None:
     print(format_table([["what", "ours", "torch", "limit"], *rows]))
 
 
-def _in_fresh_process(probe: Callable[..., T], *args: object) -> T:
+def in_fresh_process(probe: Callable[..., T], *args: object) -> T:
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
         return pool.submit(probe, *args).result()
 
 
-def _peak_resident_bytes() -> int:
+def peak_resident_bytes() -> int:
     unit = 1 if sys.platform == "darwin" else 1024
     return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 

@@ -65,16 +65,6 @@ def squashed(shape: Shape = (4096, 17)) -> Contest:
     """4096 actions of 17 dimensions from a SAC policy, with their summed log-probs."""
     inputs, upstream = loc_and_scale(shape), [torch.randn(shape), torch.randn(shape[:1])]
 
-    def ours(loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-        return tr.Independent(tr.TanhNormal(loc, scale, False), 1, False).rsample_and_log_prob()
-
-    # The peers take the log-prob from the value before the tanh, as SAC implementations do.
-    def in_torch(loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-        normal = td.Normal(loc, scale, validate_args=False)
-        u = normal.rsample()
-        log_slope = 2 * (math.log(2) - u - torch.nn.functional.softplus(-2 * u))
-        return u.tanh(), (normal.log_prob(u) - log_slope).sum(-1)
-
     def in_jax(key: Any, loc: Any, scale: Any) -> tuple[Any, Any]:
         from jax import nn, numpy, random
         from jax.scipy.stats import norm
@@ -84,9 +74,21 @@ def squashed(shape: Shape = (4096, 17)) -> Contest:
         log_slope = 2 * (math.log(2) - u - nn.softplus(-2 * u))
         return numpy.tanh(u), (norm.logpdf(noise) - numpy.log(scale) - log_slope).sum(-1)
 
-    peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=True)
+    peers = standard_peers(torch_squashed, in_jax, inputs, upstream, draws_noise=True)
     limit = philox_bits(math.prod(shape))
-    return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
+    return Contest(eager_step(our_squashed, inputs, upstream), peers, limit, draws_noise=True)
+
+
+def our_squashed(loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    return tr.Independent(tr.TanhNormal(loc, scale, False), 1, False).rsample_and_log_prob()
+
+
+# The peers take the log-prob from the value before the tanh, as SAC implementations do.
+def torch_squashed(loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    normal = td.Normal(loc, scale, validate_args=False)
+    u = normal.rsample()
+    log_slope = 2 * (math.log(2) - u - torch.nn.functional.softplus(-2 * u))
+    return u.tanh(), (normal.log_prob(u) - log_slope).sum(-1)
 
 
 WORKLOADS = [

@@ -1,0 +1,9 @@
+# The rest of docs/speed.md. `make bench` is in the Makefile.
+.PHONY: cliffs chart
+
+cliffs: $(INSTALLED)
+	$(BIN)/python -m benchmarks.cliffs $(ARGS)
+
+# From the recorded run. `make bench ARGS="--json docs/speed.json"` records a new one.
+chart: $(INSTALLED)
+	$(BIN)/python -m benchmarks.chart docs/speed.json docs/speed.svg
