@@ -20,7 +20,7 @@ struct WideRow {
   uint32_t read(const Rows& rows, int64_t row) {
     Row<double, Form>(rows, row).copy(entries.data());
     Doubles high = splat<Doubles>(Form::template kLeastReference<double>), low{}, sum{};
-    for (size_t k = 0; k < entries.size(); k += kLanes<Doubles>) {
+    for (int64_t k = 0; k < rows.classes(); k += kLanes<Doubles>) {
       high = math::larger(load<Doubles>(&entries[k]), high);
       low = math::smaller(load<Doubles>(&entries[k]), low);
     }
@@ -29,7 +29,7 @@ struct WideRow {
       mass.reference = std::max(mass.reference, high[lane]);
     }
     high = splat<Doubles>(mass.reference);
-    for (size_t k = 0; k < entries.size(); k += kLanes<Doubles>) {
+    for (int64_t k = 0; k < rows.classes(); k += kLanes<Doubles>) {
       const Doubles weight = Form::weight(load<Doubles>(&entries[k]), high);
       store(&weights[k], weight);
       sum += weight;
@@ -115,16 +115,17 @@ uint32_t score_counts(const CountScore& job, double* log_prob, int64_t begin, in
 template <class Form>
 uint32_t differentiate_counts(const CountScore& job, const double* upstream, void* gradient,
                               int64_t begin, int64_t end) {
-  const int64_t classes = job.rows.classes(), elements = job.rows.count * classes, unit = 1;
-  const Layout dense(1, &elements, &unit);
+  const int64_t classes = job.rows.classes();
   WideRow<Form> wide(classes);
-  std::vector<double> counts(wide.entries.size()), hits;
-  for (int64_t row = begin; row < end; ++row) {
+  std::vector<double> counts(wide.entries.size()), hits(counts.size());
+  // Short rows gather here, and are written a tile at a time.
+  std::vector<double> found(kTile + counts.size() + kPad);
+  for (int64_t row = begin, waiting = 0; row < end; ++row) {
     if (wide.read(job.rows, row) == kNegativeWeight) return kNegativeWeight;
-    hits.assign(counts.size(), 0);
+    for (int64_t k = 0; k < classes; k += kLanes<Doubles>) store(&hits[k], Doubles{});
     for (int64_t position = row; position < job.counts.count; position += job.rows.count) {
       Row<double, math::Weights>(job.counts, position).copy(counts.data());
-      for (size_t k = 0; k < hits.size(); k += kLanes<Doubles>) {
+      for (int64_t k = 0; k < classes; k += kLanes<Doubles>) {
         const Doubles count = load<Doubles>(&counts[k]);
         store(&hits[k], math::fma(count, upstream[position], load<Doubles>(&hits[k])));
       }
@@ -134,16 +135,17 @@ uint32_t differentiate_counts(const CountScore& job, const double* upstream, voi
         hits[k] = 0;
     }
     const auto terms =
-        math::row_terms<Doubles>(wide.mass, std::reduce(hits.begin(), hits.end()), 0);
-    for (size_t k = 0; k < hits.size(); k += kLanes<Doubles>) {
-      store(&hits[k],
+        math::log_prob_terms(splat<Doubles>(wide.mass.reference), splat<Doubles>(wide.mass.total),
+                             splat<Doubles>(std::reduce(hits.begin(), hits.end())));
+    for (int64_t k = 0; k < classes; k += kLanes<Doubles>) {
+      store(&found[waiting + k],
             Form::gradient(load<Doubles>(&wide.entries[k]), load<Doubles>(&wide.weights[k]),
                            load<Doubles>(&hits[k]), terms));
     }
-    for (int64_t k = 0; k < classes; k += kTile) {
-      write_tile(&hits[k], gradient, job.rows.dtype, dense, row * classes + k,
-                 std::min<int64_t>(kTile, classes - k));
-    }
+    waiting += classes;
+    if (waiting < kTile && row + 1 < end) continue;
+    write_dense(found.data(), gradient, job.rows.dtype, (row + 1) * classes - waiting, waiting);
+    waiting = 0;
   }
   return 0;
 }

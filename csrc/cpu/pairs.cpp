@@ -123,9 +123,14 @@ void run(const PairGradient& job) {
   with_types(job.pairs, [&](auto real, auto p, auto q) {
     const auto differentiate = differentiate_tiles<decltype(real), decltype(p), decltype(q)>;
     // Threads that split the classes take each sum in the order of the rows.
-    if (job.of_p.summed || job.of_q.summed || rows < 8) {
-      share(tiles, divide_up(kRowGrain / kTile, rows),
-            [&](int64_t begin, int64_t end) { differentiate(job, 0, rows, begin, end); });
+    const auto split_classes = [&](const PairGradient& own, int64_t begin, int64_t end) {
+      share(tiles, divide_up(kRowGrain / kTile, end - begin),
+            [&](int64_t first, int64_t last) { differentiate(own, begin, end, first, last); });
+    };
+    if (job.of_p.summed || job.of_q.summed) {
+      tiles < 64 ? share_summed(job, rows, split_classes) : split_classes(job, 0, rows);
+    } else if (rows < 8) {
+      split_classes(job, 0, rows);
     } else {
       share(rows, divide_up(kRowGrain, classes),
             [&](int64_t begin, int64_t end) { differentiate(job, begin, end, 0, tiles); });

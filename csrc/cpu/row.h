@@ -55,6 +55,17 @@ inline void fill_uniforms(const RowScan& scan, int64_t first, int64_t step, int 
   }
 }
 
+// Writes `count` elements from a padded buffer to a dense tensor, from its element `first` on.
+template <class T>
+void write_dense(const T* from, void* data, DType dtype, int64_t first, int64_t count) {
+  const int64_t unit = 1;
+  const Layout dense(1, &count, &unit);
+  for (int64_t done = 0; done < count; done += kTile) {
+    write_tile(from + done, advance(data, first, dtype), dtype, dense, done,
+               std::min<int64_t>(kTile, count - done));
+  }
+}
+
 template <class T, class Form>
 class Row {
  public:
@@ -66,11 +77,7 @@ class Row {
             rows.strides[0]) {}
 
   Row(void* data, DType dtype, int64_t classes, int64_t stride)
-      : data_(data),
-        dtype_(dtype),
-        classes_(classes),
-        stride_(stride),
-        layout_(1, &classes, &stride) {}
+      : data_(data), dtype_(dtype), classes_(classes), stride_(stride) {}
 
   int64_t classes() const { return classes_; }
   int64_t tiles() const { return divide_up(classes_, kTile); }
@@ -79,7 +86,17 @@ class Row {
   // Padded with masked classes.
   const T* read(int64_t tile, T* buffer) const {
     const int count = size(tile);
-    const T* entries = read_tile(data_, dtype_, layout_, tile * kTile, count, buffer);
+    if (dtype_ == kDType<T> && stride_ == 1 && count % kPad == 0) {
+      return static_cast<const T*>(data_) + tile * kTile;
+    }
+    if (count < kPad) {  // too few to pay for `read_tile`'s bookkeeping
+      for (int i = 0; i < kPad; i += kStep)
+        store(buffer + i, math::splat<V>(Form::template kMasked<T>));
+      for (int i = 0; i < count; ++i) buffer[i] = (*this)[tile * kTile + i];
+      return buffer;
+    }
+    const Layout layout(1, &classes_, &stride_);
+    const T* entries = read_tile(data_, dtype_, layout, tile * kTile, count, buffer);
     std::fill(buffer + count, buffer + round_up(count, kPad), Form::template kMasked<T>);
     return entries;
   }
@@ -94,7 +111,8 @@ class Row {
 
   T operator[](int64_t index) const {
     const char* entry = advance(data_, index * stride_, dtype_);
-    if (dtype_ == kDType<T>) return load<T>(entry);
+    if (dtype_ == DType::kFloat32) return load<float>(entry);
+    if (dtype_ == DType::kFloat64) return load<double>(entry);
     const uint16_t bits = load<uint16_t>(entry);
     if (dtype_ == DType::kBFloat16) return math::bit_cast<float>(uint32_t{bits} << 16);
     return math::from_float16(math::Halves{bits})[0];
@@ -119,11 +137,9 @@ class Row {
     return whole;
   }
 
-  // Writes one tile of the row's gradient, at `first` of the dense `job.gradient`. `amend` may
-  // change it while it is still in the working dtype.
-  template <class Amend>
+  // Writes one tile of the row's gradient, at `first` of the dense `job.gradient`.
   void write_gradient(const RowGradient& job, int64_t first, int64_t tile,
-                      const math::RowTerms<V>& shared_terms, const T* hits, Amend amend) const {
+                      const math::RowTerms<V>& shared_terms, const T* hits) const {
     alignas(64) T buffer[kTile], result[kTile];
     const math::RowTerms<V> terms = shared_terms;  // a copy, which the stores can't alias
     const T* entries = read(tile, buffer);
@@ -139,9 +155,7 @@ class Row {
       const V entry = load<V>(entries + i), own_hits = hits ? load<V>(hits + i) : V{};
       store(to + i, Form::gradient(entry, Form::weight(entry, terms.reference), own_hits, terms));
     }
-    amend(to);
-    const int64_t extent = count, unit = 1;
-    if (!direct) write_tile(result, target, dtype_, Layout(1, &extent, &unit), 0, count);
+    if (!direct) write_dense(result, target, dtype_, 0, count);
   }
 
  private:
@@ -194,7 +208,6 @@ class Row {
   void* data_;
   DType dtype_;
   int64_t classes_, stride_;
-  Layout layout_;
 };
 
 }  // namespace torchreparam::cpu

@@ -180,7 +180,7 @@ void differentiate_rows(const RowGradient& job, int64_t begin, int64_t end, Faul
         for (const Hit& hit : few) {
           if (is_here(hit)) hits[hit.index % kTile] += hit.gradient;
         }
-        row.write_gradient(job, r * classes, tile, terms, any_hit ? hits : nullptr, [](T*) {});
+        row.write_gradient(job, r * classes, tile, terms, any_hit ? hits : nullptr);
       }
     });
   }

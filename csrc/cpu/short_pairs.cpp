@@ -56,29 +56,32 @@ struct PanelPair {
   V ratios[kShortClasses], kl{}, unfloored{};
 };
 
-// Calls body(first pair, pairs, p's entries, q's entries) on as many whole panels as fit a tile.
+int64_t tiles_of(const RowPairs& pairs) {
+  return divide_up(pairs.p.count, rows_per_tile(pairs.p.classes()));
+}
+
+constexpr int64_t kTileGrain = kRowGrain / kTile / 2;
+
+// Calls body(first pair, pairs, p's entries, q's entries) on each of these tiles of whole panels.
 template <class T, class Body>
-void for_each_tile(const RowPairs& pairs, bool in_order, const Body& body) {
+void for_each_tile(const RowPairs& pairs, int64_t begin, int64_t end, const Body& body) {
   const Rows &p = pairs.p, &q = pairs.q;
   const int64_t classes = p.classes(), per_tile = rows_per_tile(classes);
-  const int64_t tiles = divide_up(p.count, per_tile);
   const Layout p_layout = layout_of(p), q_layout = layout_of(q);
-  share(tiles, in_order ? tiles : kRowGrain / kTile / 2, [&](int64_t begin, int64_t end) {
-    alignas(64) T p_buffer[kTile], q_buffer[kTile];
-    for (int64_t first = begin * per_tile; first < end * per_tile; first += per_tile) {
-      const int count = std::min(per_tile, p.count - first);
-      body(first, count,
-           read_tile(p.data, p.dtype, p_layout, first * classes, count * classes, p_buffer),
-           read_tile(q.data, q.dtype, q_layout, first * classes, count * classes, q_buffer));
-    }
-  });
+  alignas(64) T p_buffer[kTile], q_buffer[kTile];
+  for (int64_t first = begin * per_tile; first < end * per_tile; first += per_tile) {
+    const int count = std::min(per_tile, p.count - first);
+    body(first, count,
+         read_tile(p.data, p.dtype, p_layout, first * classes, count * classes, p_buffer),
+         read_tile(q.data, q.dtype, q_layout, first * classes, count * classes, q_buffer));
+  }
 }
 
 template <class T, class P, class Q>
-void find_panels(const RowPairs& pairs, T* kl, Faults& faults) {
+void find_panels(const RowPairs& pairs, T* kl, int64_t begin, int64_t end, Faults& faults) {
   constexpr int kRows = kLanes<Vector<T>>;
   const int classes = pairs.p.classes();
-  for_each_tile<T>(pairs, false, [&](int64_t first, int count, const T* p, const T* q) {
+  for_each_tile<T>(pairs, begin, end, [&](int64_t first, int count, const T* p, const T* q) {
     for (int row = 0; row < count; row += kRows) {
       const int rows = std::min(kRows, count - row), start = row * classes;
       const PanelPair<T, P, Q> panels(p + start, q + start, rows, classes, faults);
@@ -88,13 +91,12 @@ void find_panels(const RowPairs& pairs, T* kl, Faults& faults) {
 }
 
 template <class T, class P, class Q>
-void differentiate_panels(const PairGradient& job) {
+void differentiate_panels(const PairGradient& job, int64_t begin, int64_t end) {
   constexpr int kRows = kLanes<Vector<T>>;
   const int classes = job.pairs.p.classes();
   const GradientSink of_p(job.of_p), of_q(job.of_q);
-  const bool in_order = job.of_p.summed || job.of_q.summed;
   Faults reported_by_forward{0};
-  for_each_tile<T>(job.pairs, in_order, [&](int64_t first, int count, const T* p, const T* q) {
+  for_each_tile<T>(job.pairs, begin, end, [&](int64_t first, int count, const T* p, const T* q) {
     alignas(64) T p_result[kTile], q_result[kTile];
     T* to_p = of_p.target(first * classes, count % kRows == 0, p_result);
     T* to_q = of_q.target(first * classes, count % kRows == 0, q_result);
@@ -118,14 +120,19 @@ uint32_t find_short_kl(const RowPairs& pairs, void* kl) {
   Faults faults{0};
   with_types(pairs, [&](auto real, auto p, auto q) {
     using T = decltype(real);
-    find_panels<T, decltype(p), decltype(q)>(pairs, static_cast<T*>(kl), faults);
+    share(tiles_of(pairs), kTileGrain, [&](int64_t begin, int64_t end) {
+      find_panels<T, decltype(p), decltype(q)>(pairs, static_cast<T*>(kl), begin, end, faults);
+    });
   });
   return faults;
 }
 
 void differentiate_short(const PairGradient& job) {
   with_types(job.pairs, [&](auto real, auto p, auto q) {
-    differentiate_panels<decltype(real), decltype(p), decltype(q)>(job);
+    const auto differentiate = differentiate_panels<decltype(real), decltype(p), decltype(q)>;
+    const int64_t tiles = tiles_of(job.pairs);
+    if (job.of_p.summed || job.of_q.summed) return share_summed(job, tiles, differentiate);
+    share(tiles, kTileGrain, [&](int64_t begin, int64_t end) { differentiate(job, begin, end); });
   });
 }
 

@@ -113,8 +113,7 @@ uint32_t scan_short(const RowScan& scan) {
 
 uint32_t differentiate_short(const RowGradient& job) {
   Faults faults{0};
-  const int64_t classes = job.rows.classes(), elements = job.rows.count * classes, unit = 1;
-  const Layout dense(1, &elements, &unit);
+  const int64_t classes = job.rows.classes();
   with_types(job.rows, [&](auto real, auto form) {
     using T = decltype(real);
     constexpr int kRows = kLanes<Vector<T>>;
@@ -127,7 +126,7 @@ uint32_t differentiate_short(const RowGradient& job) {
                                                tile + row * classes, to + row * classes, faults);
       }
       if (direct) return;
-      write_tile(result, job.gradient, job.rows.dtype, dense, first * classes, count * classes);
+      write_dense(result, job.gradient, job.rows.dtype, first * classes, count * classes);
     });
   });
   return faults;

@@ -120,6 +120,12 @@ TR_INLINE RowTerms<V> row_terms(const Mass<double>& mass, double of_log_probs, d
           splat<V>(entropy(mass, log_sum)), splat<V>(of_log_probs),   splat<V>(of_entropy)};
 }
 
+// The same where the entropy has no gradient, which saves a logarithm.
+template <class V>
+TR_INLINE RowTerms<V> log_prob_terms(V reference, V total, V of_log_probs) {
+  return {reference, 1 / total, V{}, V{}, of_log_probs, V{}};
+}
+
 // Whether a draw's log-prob is above the floor, and so has a gradient.
 template <class Form>
 TR_INLINE bool is_above_floor(double entry, const Mass<double>& mass, double floor) {

@@ -26,15 +26,14 @@ struct Runner {
 // A class is in the total of each draw up to its own. So backward carries the sum of their upstream
 // gradients, each times the share of its total that is left: that makes them one draw from the
 // rest.
-template <class Form>
-TR_INLINE double share_left(const Mass<double>& left, const Mass<double>& before) {
+template <class Form, class V>
+TR_INLINE V share_left(const Mass<V>& left, const Mass<V>& before) {
   return Form::weight(left.reference, before.reference) * left.total / before.total;
 }
 
-template <class Form>
-TR_INLINE double gradient_of_drawn(double entry, const Mass<double>& left, double hit,
-                                   double carried) {
-  const RowTerms<double> terms{left.reference, 1 / left.total, 0, 0, carried, 0};
+template <class Form, class V>
+TR_INLINE V gradient_of_drawn(V entry, const Mass<V>& left, V hit, V carried) {
+  const RowTerms<V> terms = log_prob_terms(left.reference, left.total, carried);
   return Form::gradient(entry, Form::weight(entry, left.reference), hit, terms);
 }
 
