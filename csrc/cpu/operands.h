@@ -14,6 +14,7 @@ class Reader {
   void open(const Map& map, const Operand& operand, const Box& box) {
     operand_ = &operand;
     period_ = 0;
+    derives_ = derives_apart(map.input_count) && operand.derive != math::Derive::kNothing;
     if (!operand.data && !operand.is_noise) {
       std::fill_n(buffer_, round_up(std::min<int64_t>(box.elements, kTile), kPad), T{});
       period_ = 1;
@@ -30,13 +31,19 @@ class Reader {
 
   const T* read(int64_t position, int count) {
     if (period_ > 0) return period_ == 1 ? buffer_ : buffer_ + position % period_;
-    return operand_->is_noise ? draw(position, count) : fetch(position, count, buffer_);
+    if (operand_->is_noise) return draw(position, count);
+    const T* tile = fetch(position, count, buffer_);
+    if (!derives_) return tile;
+    derive_tile(operand_->derive, tile, buffer_, count);
+    return buffer_;
   }
 
-  bool is_underived() const { return period_ == 0 && operand_->derive != math::Derive::kNothing; }
+  bool is_underived() const {
+    return period_ == 0 && !derives_ && operand_->derive != math::Derive::kNothing;
+  }
 
   bool needs_no_buffer() const {
-    return period_ == 0 && !operand_->is_noise && operand_->dtype == kDType<T> &&
+    return period_ == 0 && !derives_ && !operand_->is_noise && operand_->dtype == kDType<T> &&
            layout_.is_one_run();
   }
 
@@ -102,6 +109,7 @@ class Reader {
   Layout layout_;
   int64_t offset_;
   int64_t period_;  // 0 unless the buffer holds all that the box needs
+  bool derives_;
   math::Key key_;
 };
 

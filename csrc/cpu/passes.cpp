@@ -23,6 +23,7 @@ TR_INLINE void run_pass(math::Options options, uint32_t underived, const T* cons
   static_assert(sizeof...(kInput) <= kMaxInputs && Results::kSize <= kMaxOutputs);
   // Local copies of the pointers stay in registers, for no store can change them.
   const T* from[] = {inputs[kInput]...};
+  if (derives_apart(sizeof...(kInput))) underived = 0;
   T* to[Results::kSize];
   std::copy_n(outputs, Results::kSize, to);
   for (int64_t i = 0; i < count; i += 2 * kLanes<V>) {

@@ -6,6 +6,9 @@
 
 namespace torchreparam::cpu {
 
+// A pass of many inputs is long, and faster if they are derived in loops of their own.
+constexpr bool derives_apart(int inputs) { return inputs >= 6; }
+
 // `underived` has a bit for each input whose Derive the loop is to apply as it reads.
 template <class T>
 using TileLoop = void (*)(math::Options, uint32_t underived, const T* const* inputs,

@@ -16,10 +16,21 @@ struct Quad {
   Words word[4];
 };
 
+// Words 1 and 3 meet a product's high words, so they go through the rounds with the same lanes
+// swapped. Each round swaps those of all four words again, and ten such swaps cancel.
+template <class Words, int kQuads>
+TR_INLINE void swap_odd_words(Quad<Words> (&quads)[kQuads]) {
+  TR_UNROLL
+  for (Quad<Words>& x : quads) {
+    x = {{x.word[0], as_high_words(x.word[1]), x.word[2], as_high_words(x.word[3])}};
+  }
+}
+
 // Turns counters into random words, in place, one counter in each lane. A lane of 64 bits holds its
 // word in the low half. The quads take each round together, so that one hides another's latency.
 template <class Words, int kQuads>
 TR_INLINE void philox(Quad<Words> (&quads)[kQuads], uint32_t key0, uint32_t key1) {
+  swap_odd_words(quads);
   TR_UNROLL
   for (int round = 0; round < 10; ++round) {
     TR_UNROLL
@@ -31,6 +42,7 @@ TR_INLINE void philox(Quad<Words> (&quads)[kQuads], uint32_t key0, uint32_t key1
     key0 += 0x9E3779B9u;
     key1 += 0xBB67AE85u;
   }
+  swap_odd_words(quads);
 }
 
 // The counters first, first + 1, ..., one in each lane of V. `first` is a multiple of the number of

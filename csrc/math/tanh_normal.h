@@ -19,7 +19,8 @@ struct Squash {
   V u, low, high, odds;
   V near_share, far_share;  // of the width, to the nearer bound and to the other
 
-  TR_INLINE Squash(V u, V low, V high) : u(u), low(low), high(high), odds(exp(abs(u) * -2)) {
+  TR_INLINE Squash(V u, V low, V high)
+      : u(u), low(low), high(high), odds(exp_of_non_positive(abs(u) * -2)) {
     far_share = 1 / (odds + 1);
     near_share = odds * far_share;
   }

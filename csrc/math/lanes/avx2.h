@@ -9,12 +9,17 @@
 
 namespace torchreparam::math {
 
+// The high words come in the order of lanes 0, 2, 1, 3, which one shuffle can gather.
+TR_INLINE Words as_high_words(Words words) {
+  return Words(_mm256_shuffle_epi32(__m256i(words), 0xD8));
+}
+
 TR_INLINE Product<Words> multiply_wide(Words words, uint32_t factor) {
-  constexpr int kOddToEven = 0xF5;
+  constexpr int kOddToEven = 0xF5, kOddOfEach = 0xDD;
   const __m256i x = __m256i(words), y = _mm256_set1_epi32(factor);
   const __m256i even = _mm256_mul_epu32(x, y);
   const __m256i odd = _mm256_mul_epu32(_mm256_shuffle_epi32(x, kOddToEven), y);
-  return {Words(_mm256_blend_epi32(_mm256_shuffle_epi32(even, kOddToEven), odd, 0xAA)),
+  return {Words(_mm256_shuffle_ps(__m256(even), __m256(odd), kOddOfEach)),
           Words(_mm256_mullo_epi32(x, y))};
 }
 

@@ -55,6 +55,12 @@ struct Product {
   Words high, low;
 };
 
+// A lane type may swap pairs of lanes in a product's high words. This makes the same swaps.
+template <class Words>
+TR_INLINE Words as_high_words(Words words) {
+  return words;
+}
+
 TR_INLINE Product<uint32_t> multiply_wide(uint32_t word, uint32_t factor) {
   const uint64_t product = uint64_t{word} * factor;
   return {uint32_t(product >> 32), uint32_t(product)};
