@@ -50,6 +50,7 @@ struct Elementwise : torch::autograd::Function<Elementwise> {
     at::TensorList saved = all_saved, gradients = all_gradients;
     Launch launch;
     variable_list result;
+    result.reserve(all_saved.size() + 3);
     uint32_t stream = 0;
     for (const int64_t* from = &packed[1]; from != packed.data() + packed.size(); ++stream) {
       const Call call(from);
@@ -65,7 +66,8 @@ struct Elementwise : torch::autograd::Function<Elementwise> {
         found = served ? call.add_backward(launch, arguments, needed, own, randomness, stream)
                        : call.plain_backward(arguments, needed, own, randomness, stream);
       }
-      result.insert(result.end(), found.begin(), found.end());
+      std::move(found.begin(), found.end(), std::back_inserter(result));
+      launch.run_if_many();
     }
     launch.run();
     result.resize(result.size() + 3);  // nothing for `calls`, `total` and `key`
@@ -85,6 +87,7 @@ struct Elementwise : torch::autograd::Function<Elementwise> {
           call.add_forward(launch, arguments, randomness, stream++, saved, total);
       result.insert(result.end(), outputs.begin(), outputs.end() - total);
       if (total) terms.push_back(outputs.back());
+      launch.run_if_many();
       if (!saved) continue;
       call.save(arguments, *saved);
       saved->push_back(randomness);

@@ -144,6 +144,14 @@ class Launch {
     maps_.erase(std::remove_if(maps_.begin(), maps_.end(), is_empty), maps_.end());
     for (Map& map : maps_) map.coalesce();
     loops::run(maps_.data(), maps_.size());
+    maps_.clear();
+    alive_.clear();
+  }
+
+  // Runs the maps so far if there are many. On a CPU, thousands of them would leave the cache
+  // before they ran; on a GPU, fewer launches matter more.
+  void run_if_many() {
+    if (kOnHost && maps_.size() >= 32) run();
   }
 
  private:

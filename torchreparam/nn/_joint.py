@@ -14,6 +14,7 @@ from torchreparam._ops import validate
 from torchreparam._ops.elementwise import Member
 from torchreparam._pickling import check_format
 from torchreparam._protocol import draw, draw_and_score, sum_events
+from torchreparam.nn import _learned
 from torchreparam.nn._members import (
     Calls,
     NormalParts,
@@ -133,8 +134,11 @@ class Joint(torch.nn.Module):
 
     def log_prob(self, value: Values) -> Tensor:
         """The total over the members, of shape `sample_shape`."""
-        calls, terms, to_validate, sample_shape = Calls(), [], {}, None
         values = self._keyed("value", value)
+        total = _learned.log_prob(self._by_key().values(), [values[key] for key in self._entries])
+        if total is not None:
+            return total
+        calls, terms, to_validate, sample_shape = Calls(), [], {}, None
         for key, member in self._current().items():
             own, shape = values[key], shape_of(member)
             if not isinstance(own, Tensor):
@@ -245,6 +249,9 @@ class Joint(torch.nn.Module):
         """The values by key, and the terms of their log-prob if they are `scored`."""
         sample_shape = as_shape("sample_shape", sample_shape)
         op = drawing_op(ops, method, path_only) if scored else ops.rsample
+        outputs = _learned.draw(self._by_key().values(), op, sample_shape, generator)
+        if outputs is not None:
+            return dict(zip(self._entries, outputs, strict=False)), list(outputs[len(self) :])
         calls, values, terms = Calls(), {}, []
         for key, member in self._current().items():
             if type(member) is NormalParts:
