@@ -6,12 +6,19 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.elementwise import Op, Spread
-from torchreparam._ops.normal import displacement, z_score
+from torchreparam._ops.normal import displacement, is_moderate, z_score
+from torchreparam._ops.validate import has_values
 
 
 def normal_kl_of_scales(p_loc: Tensor, p: Spread, q_loc: Tensor, q: Spread) -> tuple[Tensor]:
-    log_ratio = log_of_ratio(p.tensor, q.tensor, p.tensor - q.tensor)
-    return (_kl(z_score(p_loc, q_loc, q, q.log_scale()), log_ratio),)
+    z = z_score(p_loc, q_loc, q, q.log_scale())
+    if z.dtype == torch.float32 and has_values(z, p.tensor) and is_moderate(p) and is_moderate(q):
+        # float64 has the digits to spare where the terms cancel, and takes far fewer steps.
+        ratio = p.tensor.double() / q.tensor.double()
+        excess = ratio - 1
+        of_scales = torch.addcmul(excess - ratio.log(), excess, excess, value=0.5)
+        return (torch.addcmul(of_scales.float(), z, z, value=0.5),)
+    return (_kl(z, log_of_ratio(p.tensor, q.tensor, p.tensor - q.tensor)),)
 
 
 def normal_kl_of_logs(p_loc: Tensor, p: Spread, q_loc: Tensor, q: Spread) -> tuple[Tensor]:

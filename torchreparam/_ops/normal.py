@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.elementwise import Op, Spread
+from torchreparam._ops.validate import has_values, lies_within
 from torchreparam._torch_private import is_exporting, is_in_transform
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+# A second derivative has up to four factors of a z or a scale's inverse, and must stay finite.
+_MODERATE = 2.0**20
 
 
 def log_density(z: Tensor, log_scale: Tensor) -> Tensor:
@@ -58,6 +61,10 @@ def z_score(value: Tensor, loc: Tensor, spread: Spread, log_scale: Tensor) -> Te
     The scale's gradient goes through the caller's `log_scale`, so that its terms cancel before they
     are divided by the scale.
     """
+    if has_values(value, loc, spread.tensor) and is_moderate(spread):
+        z = spread.divide(value - loc)
+        if lies_within(z, -_MODERATE, _MODERATE):
+            return z  # nothing can overflow, so a quarter of the steps below will do
     if not torch.is_grad_enabled():
         return spread.standardize(value, loc)
     still, largest = spread.detach(), torch.finfo(value.dtype).max
@@ -66,6 +73,12 @@ def z_score(value: Tensor, loc: Tensor, spread: Spread, log_scale: Tensor) -> Te
     steepness = (z.abs() - largest).clamp(1, largest)  # 1 for a finite z, with no mask to save
     moved = z.clamp(-largest, largest) + shift * steepness
     return moved * torch.exp(-displacement(log_scale))
+
+
+def is_moderate(spread: Spread) -> bool:
+    if spread.is_log:
+        return lies_within(spread.tensor, -math.log(_MODERATE), math.log(_MODERATE))
+    return lies_within(spread.tensor, 1 / _MODERATE, _MODERATE)
 
 
 def restandardize(noise: Tensor, shift: Tensor, spread: Spread) -> Tensor:

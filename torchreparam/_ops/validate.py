@@ -5,10 +5,17 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from torchreparam._ops.dispatch import kernels_for
 from torchreparam._ops.distributed import is_distributed, whole
-from torchreparam._torch_private import all_true, assert_later, has_no_values
+from torchreparam._torch_private import (
+    all_true,
+    assert_later,
+    has_no_values,
+    is_in_dispatch_mode,
+    is_in_transform,
+)
 
 # As `Domain` in csrc/math/formulas.h. None holds NaN, and all hold +inf.
 REAL, NON_NEGATIVE, POSITIVE, LOG_OF_POSITIVE = range(4)
@@ -63,6 +70,21 @@ def is_abstract(tensor: Tensor) -> bool:
     """Whether there are no values to look at, or none that a recorded program may depend on."""
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
     return is_traced or tensor.is_meta or has_no_values()
+
+
+def has_values(*tensors: Tensor) -> bool:
+    """Whether a formula may branch on these tensors' values, and with no wait for a device."""
+    if is_abstract(tensors[0]) or is_in_transform() or is_in_dispatch_mode():
+        return False
+    return all(type(each) in (Tensor, Parameter) and each.is_cpu for each in tensors)
+
+
+def lies_within(tensor: Tensor, low: float, high: float) -> bool:
+    """False for NaN, and for an empty tensor."""
+    if tensor.numel() == 0:
+        return False
+    least, most = tensor.detach().aminmax()
+    return low <= least.item() and most.item() <= high
 
 
 def _all(condition: Tensor) -> Tensor:
