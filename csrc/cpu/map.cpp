@@ -113,8 +113,19 @@ void run_box(const Job& job, const Box& box) {
     const int count = std::min(tile, box.elements - position);
     const T* inputs[kMaxInputs];
     T* outputs[kMaxOutputs];
-    for (int i = 0; i < map.input_count; ++i) inputs[i] = readers[i].read(position, count);
-    for (int i = 0; i < map.output_count; ++i) outputs[i] = writers[i].begin_tile(position, count);
+    Upcoming upcoming;
+    for (int i = 0; i < map.input_count; ++i) {
+      if (readers[i].is_noise()) continue;
+      inputs[i] = readers[i].read(position, count);
+      if (readers[i].is_in_place(inputs[i])) upcoming.add(inputs[i]);
+    }
+    for (int i = 0; i < map.output_count; ++i) {
+      outputs[i] = writers[i].begin_tile(position, count);
+      if (writers[i].is_in_place()) upcoming.add(outputs[i]);
+    }
+    for (int i = 0; i < map.input_count; ++i) {
+      if (readers[i].is_noise()) inputs[i] = readers[i].draw(position, count, upcoming);
+    }
     loop(map.options, underived, inputs, outputs, count);
     for (int i = 0; i < map.output_count; ++i) writers[i].end_tile(position, count);
   }

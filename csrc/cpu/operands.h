@@ -31,10 +31,38 @@ class Reader {
 
   const T* read(int64_t position, int count) {
     if (period_ > 0) return period_ == 1 ? buffer_ : buffer_ + position % period_;
-    if (operand_->is_noise) return draw(position, count);
     const T* tile = fetch(position, count, buffer_);
     if (!derives_) return tile;
     derive_tile(operand_->derive, tile, buffer_, count);
+    return buffer_;
+  }
+
+  bool is_noise() const { return operand_->is_noise; }
+  bool is_in_place(const T* tile) const { return period_ == 0 && tile != buffer_; }
+
+  // In place of `read`, for noise.
+  const T* draw(int64_t position, int count, Upcoming& upcoming) {
+    T* const kept = static_cast<T*>(operand_->data);
+    const int64_t offset = count % kPad == 0 ? layout_.contiguous_offset(position, count) : -1;
+    if (offset >= 0) {
+      T* const to = kept ? kept + offset_ + offset : buffer_;
+      if (kept) upcoming.add(to);
+      noise_tile(key_, offset_ + offset, count, to, upcoming);
+      return to;
+    }
+    // A box that is one element wide has no two neighbours in the stream.
+    const bool in_runs = layout_.strides[0] == 1;
+    layout_.for_each_rectangle(
+        position, count, [&](int64_t first, int64_t done, int64_t rows, int64_t columns) {
+          const int64_t run = in_runs ? columns : 1;
+          for (int64_t i = 0; i < rows * columns; i += run) {
+            const int64_t within =
+                i / columns * layout_.strides[1] + i % columns * layout_.strides[0];
+            noise_tile(key_, offset_ + first + within, run, buffer_ + done + i);
+          }
+        });
+    std::fill(buffer_ + count, buffer_ + round_up(count, kPad), T{});
+    if (kept) write_tile(buffer_, kept + offset_, kDType<T>, layout_, position, count);
     return buffer_;
   }
 
@@ -78,30 +106,6 @@ class Reader {
       }
     }
     period_ = period;
-  }
-
-  const T* draw(int64_t position, int count) {
-    T* const kept = static_cast<T*>(operand_->data);
-    const int64_t offset = count % kPad == 0 ? layout_.contiguous_offset(position, count) : -1;
-    if (offset >= 0) {
-      T* const to = kept ? kept + offset_ + offset : buffer_;
-      noise_tile(key_, offset_ + offset, count, to);
-      return to;
-    }
-    // A box that is one element wide has no two neighbours in the stream.
-    const bool in_runs = layout_.strides[0] == 1;
-    layout_.for_each_rectangle(
-        position, count, [&](int64_t first, int64_t done, int64_t rows, int64_t columns) {
-          const int64_t run = in_runs ? columns : 1;
-          for (int64_t i = 0; i < rows * columns; i += run) {
-            const int64_t within =
-                i / columns * layout_.strides[1] + i % columns * layout_.strides[0];
-            noise_tile(key_, offset_ + first + within, run, buffer_ + done + i);
-          }
-        });
-    std::fill(buffer_ + count, buffer_ + round_up(count, kPad), T{});
-    if (kept) write_tile(buffer_, kept + offset_, kDType<T>, layout_, position, count);
-    return buffer_;
   }
 
   alignas(64) T buffer_[kRun + kTile + kPad];
@@ -152,6 +156,8 @@ class Writer {
     in_place_ = offset >= 0;
     return in_place_ ? static_cast<T*>(target_.data) + offset : buffer_;
   }
+
+  bool is_in_place() const { return in_place_; }
 
   void end_tile(int64_t position, int count) {
     if (!sums_.empty()) {

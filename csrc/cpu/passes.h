@@ -20,9 +20,28 @@ TileLoop<T> tile_loop(int pass);
 template <class T>
 void derive_tile(math::Derive how, const T* from, T* to, int count);
 
+// Tiles in memory that a pass is about to read or write. Making noise needs no memory, so they are
+// fetched meanwhile, a few lines at a time.
+struct Upcoming {
+  const char* tiles[kMaxInputs + kMaxOutputs];
+  int count = 0;
+
+  void add(const void* tile) { tiles[count++] = static_cast<const char*>(tile); }
+
+  template <int kLines>
+  TR_INLINE void fetch(int64_t first_line) const {
+    for (int i = 0; i < count; ++i) {
+      TR_UNROLL
+      for (int line = 0; line < kLines; ++line)
+        __builtin_prefetch(tiles[i] + 64 * (first_line + line));
+    }
+  }
+};
+
 // Elements [first, first + count) of the key's Normal noise, with count <= kTile. This one writes
 // exactly `count` elements.
 template <class T>
-void noise_tile(const math::Key& key, int64_t first, int count, T* to);
+void noise_tile(const math::Key& key, int64_t first, int count, T* to,
+                const Upcoming& upcoming = {});
 
 }  // namespace torchreparam::cpu
