@@ -70,12 +70,24 @@ uint32_t draw_counts(const RowCounts& job, int64_t begin, int64_t end) {
     }
     const int64_t position = draw * job.rows.count + row, first = position * classes;
     double left = job.totals[position];
-    for (int64_t k = 0; k < classes; ++k) {
-      const double count =
-          left > 0 ? math::binomial(left, wide.weights[k], rests[k], key, first + k) : 0;
-      job.counts[first + k] = count;
-      left -= count;
+    int64_t k = 0;
+    while (k < classes && left > 0) {
+      constexpr int kBatch = 32;
+      const int count = std::min<int64_t>(kBatch, classes - k);
+      double uniforms[2][kBatch];
+      math::WideWords counter{};
+      for (int lane = 0; lane < kLanes<Doubles>; ++lane) counter[lane] = first + k + lane;
+      for (int i = 0; i < count; i += kLanes<Doubles>, counter += kLanes<Doubles>) {
+        const auto made = math::uniforms_at<Doubles>(key, counter);
+        store(uniforms[0] + i, made.draw[0]);
+        store(uniforms[1] + i, made.draw[1]);
+      }
+      for (int i = 0; i < count && left > 0; ++i, ++k) {
+        left -= job.counts[first + k] = math::binomial(
+            left, wide.weights[k], rests[k], key, first + k, {{uniforms[0][i], uniforms[1][i]}});
+      }
     }
+    std::fill(job.counts + first + k, job.counts + first + classes, 0);
   }
   return 0;
 }

@@ -7,6 +7,7 @@
 #include "cpu/cpu.h"
 #include "cpu/rows.h"
 #include "cpu/tile.h"
+#include "math/lanes/twin.h"
 
 namespace torchreparam::cpu {
 
@@ -147,21 +148,39 @@ class Row {
     char* target = advance(job.gradient, first + tile * kTile, dtype_);
     const bool direct = dtype_ == kDType<T> && count % kPad == 0;
     T* to = direct ? reinterpret_cast<T*>(target) : result;
-    const char* ahead = next_tile(tile);
-    const int padded = round_up(count, kPad), width = size_of(dtype_);
-#pragma GCC unroll 2
-    for (int i = 0; i < padded; i += kStep) {
-      __builtin_prefetch(ahead + i * width);
-      const V entry = load<V>(entries + i), own_hits = hits ? load<V>(hits + i) : V{};
-      store(to + i, Form::gradient(entry, Form::weight(entry, terms.reference), own_hits, terms));
-    }
+    for_each_weight(tile, entries, terms.reference,
+                    [&](int i, V entry, V weight) __attribute__((always_inline)) {
+                      store(to + i,
+                            Form::gradient(entry, weight, hits ? load<V>(hits + i) : V{}, terms));
+                    });
     if (!direct) write_dense(result, target, dtype_, 0, count);
   }
 
  private:
-  // The arithmetic on one tile hides the wait for the next, if that is asked for in time.
-  const char* next_tile(int64_t tile) const {
-    return advance(data_, stride_ == 1 && tile + 2 < tiles() ? (tile + 1) * kTile : 0, dtype_);
+  // Calls visit(offset, entry, weight) on each vector of a tile, in order. The weights are found
+  // four vectors at a time, which hides their latency, and meanwhile the next tile is fetched.
+  template <class Visit>
+  TR_INLINE void for_each_weight(int64_t tile, const T* entries, V reference, Visit visit) const {
+    using math::twin;
+    const int count = round_up(size(tile), kPad), width = size_of(dtype_);
+    const bool is_next = stride_ == 1 && tile + 2 < tiles();
+    const char* ahead = advance(data_, is_next ? (tile + 1) * kTile : 0, dtype_);
+    const auto both = twin(reference, reference);
+    int i = 0;
+    for (; i + 4 * kStep <= count; i += 4 * kStep) {
+      __builtin_prefetch(ahead + i * width);
+      __builtin_prefetch(ahead + (i + 2 * kStep) * width);
+      const auto at = [&](int vector) { return load<V>(entries + i + vector * kStep); };
+      const auto entry = twin(twin(at(0), at(1)), twin(at(2), at(3)));
+      const auto weight = Form::weight(entry, twin(both, both));
+      visit(i, entry.a.a, weight.a.a);
+      visit(i + kStep, entry.a.b, weight.a.b);
+      visit(i + 2 * kStep, entry.b.a, weight.b.a);
+      visit(i + 3 * kStep, entry.b.b, weight.b.b);
+    }
+    for (; i < count; i += kStep) {
+      visit(i, load<V>(entries + i), Form::weight(load<V>(entries + i), reference));
+    }
   }
 
   Mass weigh_tile(int64_t tile, bool with_moment, Faults& faults) const {
@@ -185,18 +204,14 @@ class Row {
     const V reference = math::splat<V>(largest);
     V small{}, moment{};
     decltype(small < 0) minus_ones{};
-    const char* ahead = next_tile(tile);
-    const int width = size_of(dtype_);
-#pragma GCC unroll 2
-    for (int i = 0; i < count; i += kStep) {
-      __builtin_prefetch(ahead + i * width);
-      const V entry = load<V>(entries + i), weight = Form::weight(entry, reference);
-      const auto is_one = weight == 1;
-      minus_ones += is_one;
-      small += math::select(is_one, V{}, weight);
-      if (with_moment)
-        moment = math::fma(weight, Form::bounded_log_weight(entry, reference), moment);
-    }
+    for_each_weight(
+        tile, entries, reference, [&](int, V entry, V weight) __attribute__((always_inline)) {
+          const auto is_one = weight == 1;
+          minus_ones += is_one;
+          small += V(math::to_bits(weight) & ~math::Bits<V>(is_one));
+          if (with_moment)
+            moment = math::fma(weight, Form::bounded_log_weight(entry, reference), moment);
+        });
     Mass mass{largest, 0, 0};
     for (int lane = 0; lane < kStep; ++lane) {
       mass.total += double(small[lane]) - minus_ones[lane];

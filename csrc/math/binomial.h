@@ -53,16 +53,23 @@ TR_INLINE double binomial_by_rejection(double n, double p, double uniform, doubl
 }
 
 // How many of n trials go to `weight` and not to `rest`. It depends on the key and `counter` alone.
-TR_INLINE double binomial(double n, double weight, double rest, const Key& key, uint64_t counter) {
+// `opening` is `uniforms_at` that counter, which a loop may make for many counters at once.
+TR_INLINE double binomial(double n, double weight, double rest, const Key& key, uint64_t counter,
+                          Draws<double> opening) {
   // The rarer side is drawn, since its probability has all its digits.
   const double p = smaller(weight, rest) / (weight + rest);
   double k = p > 0 ? -1 : 0;
   for (uint32_t attempt = 0; k < 0; ++attempt) {
-    const auto [first, second] = uniforms_at<double>(key, counter, attempt).draw;
+    const Draws<double> own = attempt == 0 ? opening : uniforms_at<double>(key, counter, attempt);
+    const double first = own.draw[0], second = own.draw[1];
     k = n * p < kLeastRejectionMean ? binomial_by_inversion(n, p, first)
                                     : binomial_by_rejection(n, p, first, second);
   }
   return weight <= rest ? k : n - k;
+}
+
+TR_INLINE double binomial(double n, double weight, double rest, const Key& key, uint64_t counter) {
+  return binomial(n, weight, rest, key, counter, uniforms_at<double>(key, counter));
 }
 
 }  // namespace torchreparam::math

@@ -24,7 +24,13 @@ TR_INLINE Twin<A> twin(A a, B b) {
 
 // A number beside a twin is taken in the type of its lanes.
 template <class V>
-using Element = std::decay_t<decltype(V{}[0])>;
+struct ElementOf {
+  using Type = std::decay_t<decltype(V{}[0])>;
+};
+template <class V>
+struct ElementOf<Twin<V>> : ElementOf<V> {};
+template <class V>
+using Element = typename ElementOf<V>::Type;
 
 #define TR_TWIN_BINARY(op)                              \
   template <class V>                                    \
