@@ -53,7 +53,7 @@ def test_inductor_gives_eagers_draws_and_gradients(name):
     assert_close(results(compiled, program, x), results(program, program, x))
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=slow)])
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_two_draws_in_one_graph_differ_and_so_do_two_calls(compiler):
     @torch.compile(fullgraph=True, backend=compiler)
     def pairs(x):

@@ -1,13 +1,15 @@
 """Every public method under each of torch's transforms and modes, beside the eager result."""
 
+import contextlib
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from programs import PROGRAMS, counts, example, results, seeded, total
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torchreparam as tr
 
@@ -132,11 +134,46 @@ def test_a_tensor_subclass(program, x):
     assert_close([each.as_subclass(torch.Tensor) for each in found], seeded(program, x))
 
 
-def test_a_dispatch_mode(program, x):
-    with FlopCounterMode(display=False):
-        found = seeded(program, x)
-    with tr.use_backend("torch"):
-        assert_close(found, seeded(program, x))
+class Watcher(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        return op(*arguments, **(options or {}))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_a_dispatch_mode_over_half_of_a_checkpointed_step(program, x, watched, reentrant):
+    with contextlib.ExitStack() as modes:
+
+        def checkpointed(x):
+            with Watcher() if watched == "forward" else contextlib.nullcontext():
+                outputs = checkpoint(program, x, use_reentrant=reentrant)
+            if watched == "backward":
+                modes.enter_context(Watcher())
+            return outputs
+
+        found = results(checkpointed, program, x)
+    assert_close(found, results(program, program, x))
+
+
+def test_a_selective_checkpoint_that_keeps_every_draw(native):
+    def policy(_, op, *__, **___):
+        return torch.Tag.nondeterministic_seeded in op.tags
+
+    def step(scale):
+        return torch.rand(5) * tr.Normal(0.0, scale).rsample((5,)).square()
+
+    scale = torch.ones((), requires_grad=True)
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    found = checkpoint(step, scale, use_reentrant=False, context_fn=contexts).sum()
+    assert_close(torch.autograd.grad(found, scale)[0], 2 * found)
+
+
+def test_autocast_leaves_a_learned_covariance_alone():
+    covariance = torch.tensor([[1, 0.999], [0.999, 1]])
+    family = torch.distributions.MultivariateNormal
+    module = tr.nn.Distribution(family, loc=torch.zeros(2), covariance_matrix=covariance)
+    with torch.autocast("cpu"):
+        assert_close(module.covariance_matrix, covariance)
 
 
 @pytest.mark.parametrize(("batch", "draws"), [(15, 0), (15, 1), (16, 0), (0, 16), (0, 17), (17, 2)])

@@ -75,11 +75,11 @@ def test_stepping_outside_a_transform():
     assert not private.is_in_transform()
 
 
-def test_which_modes_are_watching():
+def test_which_modes_have_no_values():
     seen = []
 
     def look(*_):
-        seen.append((private.is_in_dispatch_mode(), private.has_no_values()))
+        seen.append(private.has_no_values())
 
     look()
     with FlopCounterMode(display=False):
@@ -87,7 +87,7 @@ def test_which_modes_are_watching():
     with FakeTensorMode():
         look()
     make_fx(look)(torch.ones(1))
-    assert seen == [(False, False), (True, False), (True, True), (True, True)]
+    assert seen == [False, False, True, True]
 
 
 def test_which_tensors_dispatch_in_python():
@@ -179,6 +179,8 @@ def test_the_kernels_see_every_watcher(native):
     torch.func.functionalize(look)(x)
     make_fx(look, pre_dispatch=True)(x)
     with FlopCounterMode(display=False):
+        assert serves(x)
+    with FakeTensorMode(allow_non_fake_inputs=True):
         look(x)
     with forward_ad.dual_level():
         seen.append(serves(forward_ad.make_dual(x, x)))

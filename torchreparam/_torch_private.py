@@ -65,11 +65,6 @@ def is_in_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def is_in_dispatch_mode() -> bool:
-    """Of the caller's. The modes under which Dynamo works don't count."""
-    return not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack() > 0
-
-
 def has_no_values() -> bool:
     """Whether ops are faked or recorded, as by `FakeTensorMode` and `make_fx`."""
     modes = torch._C._TorchDispatchModeKey

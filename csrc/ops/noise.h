@@ -3,6 +3,7 @@
 
 #include <ATen/core/Generator.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/randint.h>
 
 #include "ops/maps.h"
 
@@ -10,6 +11,11 @@ namespace torchreparam::ops {
 
 // The same draw as torch.randint(2**32, (4,)), so seeding and `generator=` are torch's.
 inline Tensor draw_key(const std::optional<at::Generator>& generator) {
+  if (c10::impl::dispatch_mode_enabled()) {  // a mode may replay the result, but not an edit in
+                                             // place
+    return at::randint(int64_t{1} << 32, {4}, generator,
+                       at::dtype(at::kLong).device(current_device()));
+  }
   const Tensor key = ops::empty({4}, at::kLong);
   const at::AutoDispatchBelowADInplaceOrView no_bookkeeping;
   return key.random_(0, int64_t{1} << 32, generator);

@@ -23,13 +23,24 @@ inline std::optional<DType> kernel_dtype(at::ScalarType type) {
   }
 }
 
-// No tracer, dispatch mode or torch.func transform is watching: none would see a kernel.
+// Whether ops are faked or recorded. A mode that only watches, such as a counter of FLOPs, must not
+// change the path: a checkpoint may run under it once, and again outside it.
+inline bool is_in_abstract_mode() {
+  using Key = c10::impl::TorchDispatchModeKey;
+  const auto is_on = [](Key key) {
+    return c10::impl::TorchDispatchModeTLS::get_mode(key).has_value();
+  };
+  return c10::impl::dispatch_mode_enabled() &&
+         (is_on(Key::FAKE) || is_on(Key::PROXY) || is_on(Key::FUNCTIONAL));
+}
+
+// No tracer or torch.func transform is at work: none would see a kernel.
 inline bool is_eager() {
   using Key = c10::DispatchKey;
   constexpr c10::DispatchKeySet kWatchers{Key::Tracer, Key::FuncTorchDynamicLayerFrontMode,
                                           Key::Functionalize, Key::PreDispatch, Key::VmapMode};
   return !c10::impl::tls_local_dispatch_key_set().included_.has_any(kWatchers) &&
-         !c10::impl::dispatch_mode_enabled();
+         !is_in_abstract_mode();
 }
 
 // A dense tensor on this kind of device, or a host scalar, with memory of its own and no tangent.

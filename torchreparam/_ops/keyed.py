@@ -29,7 +29,9 @@ def key_for(like: Tensor, generator: torch.Generator | None, dims: int = 0) -> T
         return None
     if device_type != "cpu" and torch.compiler.is_compiling():
         return None
-    if torch.jit.is_tracing() or _torch_private.is_in_dispatch_mode():
+    if torch.jit.is_tracing() or (
+        not torch.compiler.is_compiling() and _torch_private.has_no_values()
+    ):
         return None
     # Reading the mode here makes Dynamo guard on it.
     if _backend.mode() == "torch" or not _may_use_extension(device_type):

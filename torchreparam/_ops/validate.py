@@ -13,7 +13,6 @@ from torchreparam._torch_private import (
     all_true,
     assert_later,
     has_no_values,
-    is_in_dispatch_mode,
     is_in_transform,
 )
 
@@ -74,7 +73,7 @@ def is_abstract(tensor: Tensor) -> bool:
 
 def has_values(*tensors: Tensor) -> bool:
     """Whether a formula may branch on these tensors' values, and with no wait for a device."""
-    if is_abstract(tensors[0]) or is_in_transform() or is_in_dispatch_mode():
+    if is_abstract(tensors[0]) or is_in_transform():
         return False
     return all(type(each) in (Tensor, Parameter) and each.is_cpu for each in tensors)
 
