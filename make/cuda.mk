@@ -26,7 +26,7 @@ cuda-build:
 	$(MAKE) $(CUDA_VENV)/.installed-$(CUDA_TORCH) VENV=$(CUDA_VENV) TORCH=$(CUDA_TORCH)
 	$(CUDA_VENV)/bin/python tools/cuda_build.py
 
-# It installs nothing: $(PYTHON) needs torch, ninja, pytest, SciPy and Hypothesis.
+# It installs nothing: $(PYTHON) needs torch, ninja, pytest, SciPy and mpmath.
 gpu-check:
 	$(PYTHON) tools/gpu_check.py
 
