@@ -9,7 +9,7 @@ ENVIRONMENT = {
     # Keep freed memory in the heap, or page faults drown the result. glibc reads these only when
     # a process starts. Older versions ignore so high a threshold, hence the ban on mmap too.
     "MALLOC_MMAP_THRESHOLD_": str(2**30),
-    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
     "MALLOC_MMAP_MAX_": "0",
     # JAX allocates on worker threads, whose own arenas are unmapped whatever the thresholds say.
     "MALLOC_ARENA_MAX": "1",

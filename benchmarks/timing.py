@@ -18,14 +18,15 @@ def median_seconds(steps: Mapping[str, Step], seconds: float) -> dict[str, float
     while True:
         for name in order:
             _wait_for_idle_threads()
-            _burst(steps[name], WARM_UP_SECONDS)  # wakes its threads and refills the caches
-            times[name] += _burst(steps[name], BURST_SECONDS)
+            burst(steps[name], WARM_UP_SECONDS)  # wakes its threads and refills the caches
+            times[name] += burst(steps[name], BURST_SECONDS)
         if time.perf_counter() >= deadline:
             return {name: statistics.median(times[name]) for name in steps}
         order.append(order.pop(0))
 
 
-def _burst(step: Step, seconds: float) -> list[float]:
+def burst(step: Step, seconds: float) -> list[float]:
+    """The time of each run, over about `seconds` and at least one run."""
     times = []
     start = time.perf_counter()
     deadline = start + seconds

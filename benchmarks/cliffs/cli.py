@@ -16,17 +16,20 @@ from benchmarks import THREADS
 from benchmarks.cliffs.ops import OPS, make_inputs, make_steps
 from benchmarks.limits import in_fresh_process, peak_resident_bytes
 from benchmarks.report import describe_setup, format_setup, format_table
+from benchmarks.timing import burst
 from benchmarks.workload import Step
 
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 # Every dtype and layout is timed at a size that overhead decides, and at one that the loops do.
 SMALL, LARGE = 10**3, 10**6
 LARGEST_PLAIN = 10**7  # past it, the plain formulas' temporaries may not fit in memory
+LEAST_ROUNDS = 3
+BURST_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
 class Point:
-    """Median microseconds of a step, by contender. `plain` is ours on the plain-torch back end."""
+    """The best microseconds of a step, by contender. `plain` is ours on the plain-torch back end."""
 
     op: str
     size: int
@@ -54,22 +57,20 @@ def measure(op: str, size: int, dtype: str, layout: str, seconds: float) -> Poin
     steps = make_steps(OPS[op], make_inputs(OPS[op], size, getattr(torch, dtype), layout))
     if size <= LARGEST_PLAIN:
         steps["plain"] = steps["ours"]
-    return Point(op, size, dtype, layout, _median_us(steps, seconds))
+    return Point(op, size, dtype, layout, _best_us(steps, seconds))
 
 
-def _median_us(steps: Mapping[str, Step], seconds: float) -> dict[str, float]:
-    """The steps take turns, with a run before each timed one to warm the caches and the heap."""
+def _best_us(steps: Mapping[str, Step], seconds: float) -> dict[str, float]:
+    """The steps take turns of a short burst. There are too few runs of a large one for a median,
+    which the heap's growth would decide."""
     times: dict[str, list[float]] = {name: [] for name in steps}
-    deadline = time.perf_counter() + seconds
-    while True:
+    deadline, rounds = time.perf_counter() + seconds, 0
+    while rounds < LEAST_ROUNDS or time.perf_counter() < deadline:
         for name, step in steps.items():
             with tr.use_backend("torch" if name == "plain" else "native"):
-                step()
-                start = time.perf_counter()
-                step()
-                times[name].append(time.perf_counter() - start)
-        if time.perf_counter() >= deadline:
-            return {name: 1e6 * statistics.median(each) for name, each in times.items()}
+                times[name] += burst(step, BURST_SECONDS)
+        rounds += 1
+    return {name: 1e6 * min(each) for name, each in times.items()}
 
 
 def bytes_per_element(op: str, sizes: Sequence[int]) -> list[float]:
@@ -142,12 +143,12 @@ def _parse_arguments() -> argparse.Namespace:
         type=int,
         choices=range(9),
         default=8,
-        help="sizes go up to 10 to this power (default: %(default)s, which needs 12 GB)",
+        help="sizes go up to 10 to this power (default: %(default)s, which needs 15 GB)",
     )
     parser.add_argument(
         "--seconds",
         type=float,
-        default=0.15,
+        default=0.1,
         metavar="N",
         help="the least time spent on each point (default: %(default)s)",
     )
