@@ -56,6 +56,16 @@ def test_a_bars_length_is_the_log_of_the_fastest_peers_time_over_ours():
     assert starts == pytest.approx([chart.LEFT + doubling] * 2 + [chart.LEFT], abs=0.1)
 
 
+def test_the_chart_and_the_table_in_the_docs_are_of_the_recorded_run():
+    report = json.loads((ROOT / "docs/speed.json").read_text())
+    assert (ROOT / "docs/speed.svg").read_text(encoding="utf-8") == chart.draw(report)
+    lines = (ROOT / "docs/speed.md").read_text(encoding="utf-8").splitlines()
+    for result in report["results"]:
+        start = f"| `{result['workload']}` | {result['ours_us']:,.0f} |"
+        (row,) = (line for line in lines if line.startswith(start))
+        assert f"**{result['figure']:.2f}×**" in row
+
+
 def test_results_with_no_peer_are_refused():
     with pytest.raises(ValueError, match="must time a peer"):
         chart.draw({"results": [{"workload": "kl", "ours_us": 10, "peers_us": {}}]})
