@@ -29,7 +29,7 @@ BURST_SECONDS = 0.005
 
 @dataclass(frozen=True)
 class Point:
-    """The best microseconds of a step, by contender. `plain` is ours on the plain-torch back end."""
+    """A step's best time, by contender. `plain` is ours on the plain-torch back end."""
 
     op: str
     size: int
