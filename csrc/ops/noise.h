@@ -11,8 +11,8 @@ namespace torchreparam::ops {
 
 // The same draw as torch.randint(2**32, (4,)), so seeding and `generator=` are torch's.
 inline Tensor draw_key(const std::optional<at::Generator>& generator) {
-  if (c10::impl::dispatch_mode_enabled()) {  // a mode may replay the result, but not an edit in
-                                             // place
+  // A mode may replay an op's result, but not an edit in place.
+  if (c10::impl::dispatch_mode_enabled()) {
     return at::randint(int64_t{1} << 32, {4}, generator,
                        at::dtype(at::kLong).device(current_device()));
   }
