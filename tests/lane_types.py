@@ -31,6 +31,8 @@ HOST = _build.cpu_recipe().name.rpartition("_")[2]
 HOST_FLAGS = flags_of(HOST)
 CXX = os.environ.get("CXX", "c++")
 ON_X86 = platform.machine() == "x86_64"
+# Each compiler has warnings of its own, so they fail only in CI, whose compilers are known.
+WARNINGS = ("-Wall", "-Werror") if os.environ.get("WARNINGS_ARE_ERRORS") else ("-Wall",)
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class LaneType:
         inputs = [*CSRC.glob("cpu/*"), *CSRC.glob("loops/*"), *CSRC.glob("math/**/*.h")]
         inputs += [*NATIVE.glob("*.h"), NATIVE / "avx512_halves.cpp", SOURCES[program][0]]
         version = subprocess.check_output([self.compiler, "--version"])
-        facts = [self, version, *(path.read_bytes() for path in sorted(inputs))]
+        facts = [self, version, WARNINGS, *(path.read_bytes() for path in sorted(inputs))]
         target = ROOT / "build" / "probes" / f"{program}-{digest(repr(facts).encode())}"
         if target.exists():
             return target
@@ -74,15 +76,7 @@ class LaneType:
             return linked.replace(target)
 
     def compile(self, source, target):
-        command = [
-            self.compiler,
-            "-std=c++17",
-            "-Wall",
-            "-Werror",
-            *self.flags,
-            f"-I{CSRC}",
-            source,
-        ]
+        command = [self.compiler, "-std=c++17", *WARNINGS, *self.flags, f"-I{CSRC}", source]
         if self.lowered:
             lower_avx512(command, target)
         else:
@@ -129,13 +123,7 @@ LANE_TYPES = {
     "neon-gcc": neon("aarch64-linux-gnu-g++"),
     "neon-clang": neon("clang++", "--target=aarch64-linux-gnu"),
     "avx2-clang": LaneType("avx2 8", "clang++", flags_of("avx2"), AVX2_HOSTS),
-    # GCC 12 finds uninitialized variables in its own AVX-512 headers.
-    "avx512-gcc": LaneType(
-        "avx512 16",
-        "g++",
-        (*flags_of("avx512"), "-Wno-uninitialized", "-Wno-maybe-uninitialized"),
-        ("avx512",),
-    ),
+    "avx512-gcc": LaneType("avx512 16", "g++", flags_of("avx512"), ("avx512",)),
     "avx512-clang": LaneType("avx512 16", "clang++", flags_of("avx512"), ("avx512",)),
     "avx512-lowered": LaneType(
         "avx512 16", "clang++", flags_of("avx512"), AVX2_HOSTS, lowered=True

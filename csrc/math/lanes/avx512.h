@@ -1,7 +1,14 @@
 // Sixteen lanes: x86-64 with AVX-512 F, BW, DQ and VL.
 #pragma once
 
+// GCC 12 takes the deliberately undefined vectors of its own header for mistakes.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 
 #define TR_INSTRUCTION_SET "avx512"
 #define TR_VECTOR_BYTES 64
