@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from programs import PROGRAMS, example, seeded, traceable
+from programs import PROGRAMS, example, results, seeded, traceable
 from torch.testing import assert_close
 
 import torchreparam as tr
@@ -41,7 +41,7 @@ def test_saved_programs_run_and_draw_afresh_where_the_package_is_missing(tmp_pat
     for name, make in PROGRAMS.items():
         program, x, other = make().double(), example().detach(), example().detach()
         torch.export.save(torch.export.export(program, (x,)), tmp_path / f"{name}.pt2")
-        torch.jit.trace(program, x, check_trace=False).save(tmp_path / f"{name}.jit")
+        torch.jit.trace(program, x).save(tmp_path / f"{name}.jit")
         expected = [in_plain_torch(program, other, seed) for seed in range(2)]
         for kind in ("pt2", "jit"):
             torch.save((other, expected), tmp_path / f"{name}.{kind}.expected")
@@ -50,6 +50,15 @@ def test_saved_programs_run_and_draw_afresh_where_the_package_is_missing(tmp_pat
     )
     assert run.returncode == 0, run.stderr
     assert len(run.stdout.split()) == 2 * len(PROGRAMS)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_trace_that_was_made_with_gradients_off_can_be_trained(name):
+    program, x = PROGRAMS[name]().double(), example()
+    with torch.no_grad():
+        traced = torch.jit.trace(program, example())
+    with tr.use_backend("torch"):
+        assert_close(results(traced, program, x), results(program, program, x))
 
 
 @pytest.mark.slow

@@ -172,6 +172,14 @@ def test_it_compiles_to_one_graph():
     )
 
 
+def test_a_log_prob_that_overflows_is_minus_infinity_and_keeps_its_gradient():
+    lowest = torch.finfo(torch.float64).min
+    logits = torch.tensor([0, lowest], dtype=torch.float64, requires_grad=True)
+    found = tr.Multinomial(2, logits=logits).log_prob(torch.tensor([0.0, 2.0]).double())
+    assert found == -math.inf
+    assert torch.autograd.grad(found, logits)[0].tolist() == [-2, 2]
+
+
 def test_masked_classes():
     logits = torch.tensor([0, 0, -math.inf], requires_grad=True)
     dist = tr.Multinomial(2, logits=logits)

@@ -69,10 +69,26 @@ def test_stepping_outside_a_transform():
         assert private.is_in_transform()
         with private.outside_transforms():
             assert torch.rand(2).shape == (2,)  # which vmap would refuse
+            assert not private.is_in_transform()
         return x
 
     torch.vmap(inside)(torch.ones(2))
     assert not private.is_in_transform()
+
+
+def test_the_layers_of_a_tensor_under_transforms():
+    x, seen = torch.ones(2, 3), []
+
+    def look(row):
+        layers = private.layers(row)
+        seen.append(([each.requires_grad for each in layers[:2]], layers[-1].shape))
+        seen.append(private.is_functionalizing())
+        return row.sum()
+
+    torch.func.grad(lambda x: torch.vmap(look)(x).sum())(x)
+    torch.func.functionalize(torch.func.grad(look))(x)
+    assert seen == [([False, True], (2, 3)), False, ([True, False], (2, 3)), True]
+    assert private.layers(x) == [x] and not private.is_functionalizing()
 
 
 def test_which_modes_have_no_values():
@@ -174,7 +190,7 @@ def test_the_kernels_see_every_watcher(native):
         return tensor + 1
 
     assert serves(x, torch.nn.Parameter(x), x.cfloat().conj().imag)
-    torch.jit.trace(look, x, check_trace=False)
+    torch.jit.trace(lambda t: look(t) if torch.jit.is_tracing() else t + 1, x)
     torch.vmap(look)(x)
     torch.func.functionalize(look)(x)
     make_fx(look, pre_dispatch=True)(x)
@@ -186,7 +202,7 @@ def test_the_kernels_see_every_watcher(native):
         seen.append(serves(forward_ad.make_dual(x, x)))
         with pytest.raises(RuntimeError, match="Nested"), forward_ad.dual_level():
             pass
-    assert seen == [False] * 6
+    assert seen == [False] * 7
 
 
 def test_the_engine_carries_a_python_error_out_of_our_backward(native, monkeypatch):

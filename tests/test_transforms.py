@@ -75,9 +75,7 @@ def test_two_draws_in_one_compiled_graph_differ():
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_trace_draws_afresh():
-    traced = torch.jit.trace(
-        lambda x: tr.Normal(x, 1.0).rsample(), torch.zeros(4), check_trace=False
-    )
+    traced = torch.jit.trace(lambda x: tr.Normal(x, 1.0).rsample(), torch.zeros(4))
     assert traced(torch.zeros(4)).ne(traced(torch.zeros(4))).all()
     assert "torchreparam::" not in str(traced.graph)
 

@@ -16,6 +16,7 @@ from torchreparam._arguments import (
     check_same_device,
     common_shape,
     floating,
+    gradients_are_off,
 )
 from torchreparam._ops import categorical as ops
 from torchreparam._ops.generator import source
@@ -344,7 +345,7 @@ def rows_for(rows: Rows, shape: torch.Size) -> Rows:
 
 def _as_seen(tensor: Tensor) -> Tensor:
     """Without its gradient if grad mode is off, as a copy that was made now would be."""
-    return tensor.detach() if tensor.requires_grad and not torch.is_grad_enabled() else tensor
+    return tensor.detach() if tensor.requires_grad and gradients_are_off() else tensor
 
 
 def _as_index(value: Tensor) -> Tensor:

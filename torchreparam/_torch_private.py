@@ -58,11 +58,26 @@ def assert_later(verdict: Tensor, message: str) -> None:
 
 def outside_transforms() -> AbstractContextManager[Any]:
     """A block that `torch.func` does not see."""
-    return torch._C._DisableFuncTorch()
+    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
 
 
 def is_in_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
+
+
+def is_functionalizing() -> bool:
+    """Whether `torch.func.functionalize` is at work, which refuses an `autograd.Function`."""
+    functorch = torch._C._functorch
+    transforms = functorch.get_interpreter_stack() or ()
+    return any(each.key() == functorch.TransformType.Functionalize for each in transforms)
+
+
+def layers(tensor: Tensor) -> list[Tensor]:
+    """The tensor, and then what each transform of `torch.func` has wrapped in it."""
+    functorch, found = torch._C._functorch, [tensor]
+    while functorch.is_functorch_wrapped_tensor(found[-1]):
+        found.append(functorch.get_unwrapped(found[-1]))
+    return found
 
 
 def has_no_values() -> bool:

@@ -12,6 +12,7 @@ from torchreparam._ops.distributed import gathered, in_whole_rows
 from torchreparam._ops.fallback import FORMULAS
 from torchreparam._ops.generator import check_generator
 from torchreparam._ops.keyed import key_for
+from torchreparam._ops.left_out import by_row
 from torchreparam._ops.rows import Rows, entropy_of
 from torchreparam._ops.validate import require
 
@@ -75,16 +76,24 @@ def categorical(request: int, index: Tensor | None, parameter: Tensor) -> list[T
     rows = Rows(in_whole_rows(parameter), bool(request & LOGITS))
     dtype = density_dtype(parameter.dtype, parameter)
     if index is not None and request & DISTINCT:
-        return [rows.floored(gathered(_conditional_log_probs, rows, index)).to(dtype)]
-    probs, logs = rows.normalize(rows.working)
-    outputs = []
+        return [rows.floored(gathered(_distinct_log_probs, rows, index)).to(dtype)]
+
+    def scores(rows: Rows, *picks: Tensor) -> list[Tensor]:
+        probs, logs = rows.normalize(rows.working)
+        found = []
+        if picks:
+            table = logs if picks[0].shape[-1] <= _FEW_DRAWS else logs.to(rows.widest)
+            found.append(rows.floored(table.gather(-1, picks[0])))
+        if request & ENTROPY:
+            found.append(entropy_of(probs, logs).unsqueeze(-1))
+        return found
+
+    picks = [] if index is None else [_draws_last(rows, request, index)]
+    outputs = by_row(scores, [rows, *picks])
     if index is not None:
-        by_row = _draws_last(rows, request, index)
-        table = logs if by_row.shape[-1] <= _FEW_DRAWS else logs.to(rows.widest)
-        picked = rows.floored(table.gather(-1, by_row))
-        outputs.append(_shaped_like(index, request, picked))
+        outputs[0] = _shaped_like(index, request, outputs[0])
     if request & ENTROPY:
-        outputs.append(entropy_of(probs, logs))
+        outputs[-1] = outputs[-1].squeeze(-1)
     return [output.to(dtype) for output in outputs]
 
 
@@ -134,6 +143,10 @@ def _race(rows: Rows, uniforms: Tensor, draws: int) -> Tensor:
     noise, order = (-(-uniforms.clamp(min=limits.tiny).log()).log()).sort(descending=True)
     ranks = (logs.gather(-1, order) + noise).argsort(descending=True, stable=True)
     return order.gather(-1, ranks[..., :draws])
+
+
+def _distinct_log_probs(rows: Rows, index: Tensor) -> Tensor:
+    return by_row(lambda *inputs: [_conditional_log_probs(*inputs)], [rows, index])[0]
 
 
 def _conditional_log_probs(rows: Rows, index: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torchreparam._ops.distributed import gathered, is_distributed
 from torchreparam._ops.fallback import FORMULAS
 from torchreparam._ops.generator import check_generator, source
 from torchreparam._ops.keyed import key_for
+from torchreparam._ops.left_out import by_row
 from torchreparam._ops.rows import Rows, entropy_of
 
 MAX_TOTAL = 2**53  # up to here, float64 holds every count
@@ -71,19 +72,29 @@ def log_prob(rows: Rows, value: Tensor) -> Tensor:
 
 
 def counts_log_prob(is_logits: bool, value: Tensor, parameter: Tensor) -> tuple[Tensor]:
-    """The plain formula.
+    """The plain formula."""
+    rows = Rows(parameter, is_logits)
+    (found,) = by_row(
+        lambda wide, counts: [_log_prob_of_rows(rows, wide, counts).unsqueeze(-1)],
+        [rows.to(rows.widest), value.to(rows.widest)],
+    )
+    return (found.squeeze(-1),)
+
+
+def _log_prob_of_rows(rows: Rows, wide: Rows, counts: Tensor) -> Tensor:
+    """`wide` is the rows in the widest dtype.
 
     The terms of the textbook formula are of size n log n, and cancel. So it gives only the
     derivatives, and the value comes from terms of the result's own size (Loader, "Fast and
     accurate computation of binomial probabilities", 2000).
     """
-    rows = Rows(parameter, is_logits)
-    probs, logs = rows.normalize(rows.widest)
+    probs, logs = wide.normalize(rows.widest, rows.working)
     logs = rows.floored(logs)
-    counts = value.to(rows.widest)
     total = counts.sum(-1, keepdim=True)
     log_factorials, log_factorial = (counts + 1).lgamma(), (total + 1).lgamma()
-    powers = counts * torch.where(logs == -math.inf, 0.0, logs)
+    finite = torch.where(logs == -math.inf, 0.0, logs)
+    # The derivatives of counts * logs without its value, which may overflow.
+    powers = (counts - counts.detach()) * finite + counts.detach() * (finite - finite.detach())
     textbook = log_factorial.squeeze(-1) + (powers - log_factorials).sum(-1)
 
     counts, total, logs = counts.detach(), total.detach(), logs.detach()
@@ -96,7 +107,7 @@ def counts_log_prob(is_logits: bool, value: Tensor, parameter: Tensor) -> tuple[
     exact = _stirling_rest(total, log_factorial.detach()).squeeze(-1) - (
         _stirling_rest(counts, log_factorials.detach()) + deviance
     ).sum(-1)
-    return (torch.where((counts < 0).any(-1), -math.inf, exact + (textbook - textbook.detach())),)
+    return torch.where((counts < 0).any(-1), -math.inf, exact + (textbook - textbook.detach()))
 
 
 FORMULAS["counts_log_prob"] = counts_log_prob
@@ -110,8 +121,15 @@ def entropy(rows: Rows, totals: Tensor, most: int | None) -> Tensor:
     if most is None:
         most = int(totals.max()) if totals.numel() and not totals.is_meta else 0
     rows.require_no_negative_weight()
-    probs, logs = rows.normalize(rows.widest)
-    n = totals.to(rows.widest)
+    (found,) = by_row(
+        lambda wide, n: [_entropy_of_rows(rows, wide, n.squeeze(-1), most).unsqueeze(-1)],
+        [rows.to(rows.widest), totals.to(rows.widest).unsqueeze(-1)],
+    )
+    return found.squeeze(-1)
+
+
+def _entropy_of_rows(rows: Rows, wide: Rows, n: Tensor, most: int) -> Tensor:
+    probs, logs = wide.normalize(rows.widest, rows.working)
     one_trial = entropy_of(probs, logs)
 
     trials = n[..., None, None]

@@ -1,5 +1,6 @@
 """What all elementwise ops share: the choice of back end, dtypes, shapes and event sums."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from torchreparam._ops.devices import density_dtype, together
 from torchreparam._ops.dispatch import kernels_for
 from torchreparam._ops.fallback import FORMULAS
 from torchreparam._ops.generator import check_generator
+from torchreparam._ops.left_out import MODERATE, Watched, by_element
 from torchreparam._ops.noise import standard_normals
 
 
@@ -27,6 +29,11 @@ class Spread(NamedTuple):
 
     def log_scale(self) -> Tensor:
         return self.tensor if self.is_log else self.tensor.log()
+
+    def watched(self) -> list[Watched]:
+        if self.is_log:
+            return [(self.tensor, -math.log(MODERATE), math.log(MODERATE))]
+        return [(self.tensor, 1 / MODERATE, MODERATE)]
 
     def divide(self, x: Tensor) -> Tensor:
         """`x / scale`, also for a scale that is out of the dtype's range."""
@@ -167,7 +174,7 @@ class Op:
             is_spread = position in self.spreads
             inputs.append(Spread(tensor, bool(logs >> position & 1)) if is_spread else tensor)
         outputs = []
-        for position, output in enumerate(self.formula(*inputs)):
+        for position, output in enumerate(by_element(self.formula, inputs)):
             if output.shape != tuple(shape):
                 # A copy, not a view, so that the result can be edited in place.
                 wider = torch.broadcast_tensors(output, output.new_empty(()).expand(shape))[0]

@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from torchreparam._arguments import gradients_are_off
 from torchreparam._ops.elementwise import Op, Spread
+from torchreparam._ops.left_out import MODERATE
 from torchreparam._ops.validate import has_values, lies_within
 from torchreparam._torch_private import is_exporting, is_in_transform
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
-# A second derivative has up to four factors of a z or a scale's inverse, and must stay finite.
-_MODERATE = 2.0**20
 
 
 def log_density(z: Tensor, log_scale: Tensor) -> Tensor:
@@ -63,9 +63,9 @@ def z_score(value: Tensor, loc: Tensor, spread: Spread, log_scale: Tensor) -> Te
     """
     if has_values(value, loc, spread.tensor) and is_moderate(spread):
         z = spread.divide(value - loc)
-        if lies_within(z, -_MODERATE, _MODERATE):
+        if lies_within(z, -MODERATE, MODERATE):
             return z  # nothing can overflow, so a quarter of the steps below will do
-    if not torch.is_grad_enabled():
+    if gradients_are_off():
         return spread.standardize(value, loc)
     still, largest = spread.detach(), torch.finfo(value.dtype).max
     z = still.standardize(value.detach(), loc.detach())
@@ -76,9 +76,7 @@ def z_score(value: Tensor, loc: Tensor, spread: Spread, log_scale: Tensor) -> Te
 
 
 def is_moderate(spread: Spread) -> bool:
-    if spread.is_log:
-        return lies_within(spread.tensor, -math.log(_MODERATE), math.log(_MODERATE))
-    return lies_within(spread.tensor, 1 / _MODERATE, _MODERATE)
+    return lies_within(*spread.watched()[0])
 
 
 def restandardize(noise: Tensor, shift: Tensor, spread: Spread) -> Tensor:

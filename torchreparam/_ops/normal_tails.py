@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.elementwise import Spread
+from torchreparam._ops.left_out import by_element
 
 Formula = Callable[[Tensor, Tensor, Spread], Tensor]
 
@@ -20,11 +21,17 @@ def precision(arguments: Sequence[Tensor]) -> torch.dtype:
     return torch.float32 if any(each.device.type == "mps" for each in arguments) else torch.float64
 
 
+def _guarded(formula: Formula) -> Formula:
+    return lambda *inputs: by_element(lambda *gated: (formula(*gated),), inputs)[0]
+
+
+@_guarded
 def cdf(value: Tensor, loc: Tensor, spread: Spread) -> Tensor:
     z, limit = _standardize(value, loc, spread, lowest=-_SATURATED)
     return 0.5 * torch.special.erfc(torch.where(limit.isinf(), limit, z) * -_ROOT_HALF)
 
 
+@_guarded
 def log_cdf(value: Tensor, loc: Tensor, spread: Spread) -> Tensor:
     z, limit = _standardize(value, loc, spread, lowest=-math.inf)
     # The derivatives of torch's log_ndtr and erfcx cancel far out in the lower tail. There, the
@@ -38,6 +45,7 @@ def log_cdf(value: Tensor, loc: Tensor, spread: Spread) -> Tensor:
     return torch.where(limit.isinf(), limit.clamp(max=0), result)
 
 
+@_guarded
 def icdf(value: Tensor, loc: Tensor, spread: Spread) -> Tensor:
     return loc + spread.scale() * torch.special.ndtri(value)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchreparam._ops.dispatch import kernels_for
 from torchreparam._ops.generator import source
+from torchreparam._ops.left_out import MODERATE, Watched
 from torchreparam._ops.validate import holds, require
 
 
@@ -34,6 +35,9 @@ class Rows(NamedTuple):
         """The dtype of long sums. Apple's GPUs have no float64."""
         return torch.float32 if self.tensor.device.type == "mps" else torch.float64
 
+    def to(self, dtype: torch.dtype) -> "Rows":
+        return Rows(self.tensor.to(dtype), self.is_logits)
+
     def relative(self, dtype: torch.dtype) -> Tensor:
         """Logits less their row's largest, or weights over it. No gradient depends on which."""
         entries = self.tensor.to(dtype)
@@ -44,15 +48,20 @@ class Rows(NamedTuple):
         relative = self.relative(dtype)
         return relative.exp() if self.is_logits else relative
 
-    def normalize(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The probabilities, and their logs. Those of weights stop at the working dtype's floor."""
+    def normalize(
+        self, dtype: torch.dtype, working: torch.dtype | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The probabilities, and their logs. Those of weights stop at the working dtype's floor.
+
+        `working` is that dtype, for rows that have been widened since.
+        """
         relative = self.relative(dtype)
         weights = relative.exp() if self.is_logits else relative
         total = weights.sum(-1, keepdim=True, dtype=self.widest)
         probs, log_total = weights / total.to(dtype), total.log().to(dtype)
         if self.is_logits:
             return probs, relative - log_total
-        floor = _floor(self.working)
+        floor = _floor(working or self.working)
         is_rare = probs < floor
         logs = torch.where(is_rare, 1.0, weights).log() - log_total
         return probs, torch.where(is_rare, math.log(floor), logs)
@@ -62,6 +71,10 @@ class Rows(NamedTuple):
         if self.is_logits:
             return log_probs
         return log_probs.clamp(min=math.log(_floor(self.tensor.dtype)))
+
+    def watched(self) -> list[Watched]:
+        """A derivative is divided by a row's largest weight. Logits have no such factor."""
+        return [] if self.is_logits else [(self.tensor.detach().amax(-1), 1 / MODERATE, math.inf)]
 
     def are_valid(self) -> bool:
         """Whether each row has mass, and holds no NaN, +inf or negative weight."""
