@@ -173,6 +173,39 @@ def test_what_a_module_keeps_and_calls():
     assert calls == [torch.float64, ("", 7)]
 
 
+def test_what_a_module_calls_to_save_and_to_assign():
+    assigns = []
+
+    class Own(torch.nn.BatchNorm1d):
+        def _save_to_state_dict(self, destination, prefix, keep_vars):
+            destination._metadata[prefix[:-1]]["ours"] = list(self._buffers)
+
+        def _load_from_state_dict(self, state_dict, prefix, local_metadata, *rest):
+            assigns.append(local_metadata.get("assign_to_params_buffers"))
+
+    model = torch.nn.Sequential(Own(1))
+    assert "running_mean" in model.state_dict()._metadata["0"]["ours"]
+    model.load_state_dict({}), model.load_state_dict({}, assign=True)
+    assert assigns == [None, True]
+
+
+def test_how_a_transform_and_its_inverse_hold_each_other():
+    transform = td.ExpTransform()
+    inverse = transform.inv
+    assert inverse._inv is transform
+    assert inverse.inv is transform
+    transform._inv = None
+    assert transform.inv is not inverse
+    assert transform.inv.inv is transform
+
+
+def test_whether_a_backward_pass_is_running():
+    leaf, seen = torch.ones((), requires_grad=True), [private.is_in_backward()]
+    leaf.register_hook(lambda _: seen.append(private.is_in_backward()))
+    leaf.backward()
+    assert seen == [False, True]
+
+
 def test_what_the_build_sets():
     source = inspect.getsource(cpp_extension)
     assert "-L{TORCH_LIB_PATH}" in source

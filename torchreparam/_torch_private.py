@@ -7,8 +7,10 @@ are used where they are needed:
 - `Distribution`, for subclasses: `_batch_shape`, `_event_shape`, `_validate_args`,
   `_validate_sample`, `_get_checked_instance`; a Categorical's `_param`, `_num_events` and `_new`;
   a Multinomial's `_categorical`.
-- `nn.Module`: `_modules`, `_parameters`, `_forward_hooks`, `_forward_pre_hooks`, `_apply`,
-  `_load_from_state_dict`, `_version`, and a `state_dict`'s `_metadata`.
+- `nn.Module`: `_modules`, `_parameters`, `_buffers`, `_forward_hooks`, `_forward_pre_hooks`,
+  `_apply`, `_save_to_state_dict`, `_load_from_state_dict`, `_version`, and a `state_dict`'s
+  `_metadata`, where a load puts `assign_to_params_buffers`.
+- `Transform`: `_inv`.
 - The build: `cpp_extension.TORCH_LIB_PATH`, and the variable `TORCH_NO_COMPILER_WRAPPER`.
 - C++, where the compiler checks the names but not their meaning. In csrc/ops/served.h: the
   dispatch keys of an ordinary tensor, those that a tracer or a transform sets, and that forward AD
@@ -78,6 +80,10 @@ def layers(tensor: Tensor) -> list[Tensor]:
     while functorch.is_functorch_wrapped_tensor(found[-1]):
         found.append(functorch.get_unwrapped(found[-1]))
     return found
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def has_no_values() -> bool:

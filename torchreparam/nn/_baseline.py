@@ -6,12 +6,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchreparam.nn._rerun import read_once, refuse_rerun
+
 
 class MovingAverage(torch.nn.Module):
     """A baseline for `reinforce`: the exponential moving average of earlier calls' mean costs.
 
     It never includes the cost that it is called with, and so is 0 at the first call. It stands
-    still in `eval()`, and passes over a cost whose mean is not finite.
+    still in `eval()`, and passes over a cost whose mean is not finite. Call it outside any
+    checkpoint: a rerun would find another average, so it raises.
 
     >>> baseline = tr.nn.MovingAverage(decay=0.5)
     >>> [baseline(torch.tensor(cost)).item() for cost in (6.0, 3.0, 0.0)]
@@ -22,6 +25,8 @@ class MovingAverage(torch.nn.Module):
     average: Tensor
     #: The sum of the weights so far. Dividing by it keeps the first averages from leaning to 0.
     weight: Tensor
+    #: Whether the last call moved the average. If so, a switch to `eval()` makes no rerun right.
+    _has_moved = False
 
     def __init__(self, decay: float = 0.9) -> None:
         super().__init__()
@@ -34,7 +39,11 @@ class MovingAverage(torch.nn.Module):
     def forward(self, cost: Tensor) -> Tensor:
         if not isinstance(cost, Tensor):
             raise TypeError(f"cost must be a Tensor, not {type(cost).__name__}")
-        before = self.average.clone()
+        if self.training or self._has_moved:
+            refuse_rerun()
+        before = read_once(self.average) if self.training else self.average.clone()
+        if self._has_moved != self.training and not torch.compiler.is_compiling():
+            self._has_moved = self.training
         if self.training:
             mean = cost.detach().to(before.dtype).mean().to(before.device)
             weight = self.weight * self.decay + (1 - self.decay)
