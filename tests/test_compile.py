@@ -117,6 +117,35 @@ def test_a_moving_average_moves():
     assert_close(torch.stack(slopes), torch.tensor([6.0 - 0, 3 - 6, 0 - 4]))
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_may_not_rerun_a_compiled_moving_average(reentrant):
+    baseline = tr.nn.MovingAverage()
+    loss = traced(lambda log_prob: tr.reinforce(torch.tensor(5.0), log_prob, baseline=baseline))
+    found = checkpoint(loss, torch.zeros((), requires_grad=True), use_reentrant=reentrant)
+    with pytest.raises(RuntimeError, match="call reinforce outside"):
+        found.backward()
+
+
+def test_compiled_modules_give_snapshots_with_gradients_off():
+    zeros = torch.zeros(2)
+    modules = [
+        tr.nn.Normal(zeros, 1.0),
+        tr.nn.Categorical(logits=[0.0, 0.0, -torch.inf]),
+        tr.nn.Distribution(torch.distributions.Gumbel, loc=zeros, scale=1.0, validate_args=False),
+    ]
+    joint, value = tr.nn.Joint(modules), torch.tensor(1)
+
+    def take():
+        return [each() for each in modules], joint.sample()
+
+    with torch.no_grad():
+        old, _ = traced(take)()
+        expected = [each.log_prob(value) for each in modules]
+        for parameter in joint.parameters():
+            parameter.normal_()
+    assert_close([each.log_prob(value) for each in old], expected)
+
+
 def test_an_entropy_whose_size_depends_on_the_total_counts():
     def entropy(totals, logits):
         return tr.Multinomial(totals, logits=logits).entropy()

@@ -162,7 +162,7 @@ def test_discrete_members_and_awkward_keys():
     assert (values["train"].shape, list(joint), len(joint.state_dict())) == (
         (5, 4),
         ["train", ""],
-        3,
+        5,
     )
     torch.testing.assert_close(log_prob, joint().log_prob(values))
     with pytest.raises(NotImplementedError, match="member 'train'"):

@@ -2,19 +2,19 @@
 
 import copy
 import inspect
+import itertools
 import math
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
 from devices import generators, seeded_generator
 from torch import distributions as td
+from torch.utils.checkpoint import checkpoint
 
 import torchreparam as tr
 
 T = torch.tensor
-FIXTURES = Path(__file__).parent / "fixtures"
 MATRIX = T([[2.0, 0.6], [0.6, 0.5]])
 WEIGHTS = T([0.2, 0.3, 0.5])
 LOC_SCALE = {"loc": 0.5, "scale": 2.0}
@@ -141,6 +141,41 @@ def test_parameters_stay_valid_under_huge_steps(family, arguments):
         module()  # validates
 
 
+@pytest.mark.filterwarnings("ignore:Singular sample")
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(("family", "arguments"), CASES)
+@pytest.mark.cpu_only
+def test_a_family_is_built_on_meta_and_filled_later(backend, family, arguments, assign):
+    real, device = tr.nn.Distribution(family, **copy.deepcopy(arguments)), WEIGHTS.device
+    copied = copy.deepcopy(arguments)
+    with torch.device("meta"):
+        module = tr.nn.Distribution(family, **copied)
+    assert all(each.is_meta for each in module.raw.parameters())
+    if not assign:
+        module.to_empty(device=device)
+    module.load_state_dict(real.state_dict(), assign=assign)
+    data = real.sample((3,))
+    torch.testing.assert_close(module.log_prob(data), real.log_prob(data))
+
+
+def test_nested_modules_are_built_on_meta(backend):
+    def make(rate):
+        gamma = tr.nn.Distribution(td.Gamma, concentration=[2.0, 4.0], rate=rate)
+        outer = tr.nn.Distribution(
+            td.Independent, base_distribution=gamma, reinterpreted_batch_ndims=1
+        )
+        joint = tr.nn.Joint([outer, tr.nn.Normal(rate, 1.0, fixed=["loc"])])
+        return torch.nn.ModuleList([joint, tr.nn.MovingAverage()])
+
+    with torch.device("meta"):
+        model = make(1.0)
+    assert not any(hasattr(each, "reset_parameters") for each in model.modules())
+    model.to_empty(device=WEIGHTS.device).load_state_dict(make(2.0).state_dict())
+    torch.testing.assert_close(model[0].mean, [T([1.0, 2.0]), T(2.0)])
+    with pytest.raises(ValueError, match="rate"):  # Validation is on again.
+        td.Gamma(1.0, -1.0)
+
+
 def fitted(module, truth):
     data = truth.sample((20_000,))
     optimizer = torch.optim.LBFGS(module.parameters(), max_iter=100, line_search_fn="strong_wolfe")
@@ -258,37 +293,6 @@ def test_they_are_ordinary_modules():
     assert not set(copy.deepcopy(holder).parameters()) & set(holder.parameters())
 
 
-def saved_model():
-    members = {
-        "fc.weight": tr.nn.Normal(torch.zeros(2), 1.0),
-        "by_log": tr.nn.Normal(Constant(), log_scale=0.0, fixed=["log_scale"]),
-        "choice": tr.nn.Categorical(torch.ones(3)),
-        "coin": tr.nn.Distribution(td.Bernoulli, probs=0.5),
-        "full": tr.nn.Distribution(
-            td.MultivariateNormal, loc=[0, 0], covariance_matrix=torch.eye(2)
-        ),
-    }
-    return torch.nn.ModuleDict({"joint": tr.nn.Joint(members), "baseline": tr.nn.MovingAverage()})
-
-
-def test_a_format_1_state_dict_opens():
-    model = saved_model()
-    model.load_state_dict(torch.load(FIXTURES / "state_dict_format_1.pt", weights_only=True))
-    joint = model["joint"]
-    torch.testing.assert_close(joint["fc.weight"].loc, T([1.0, 2.0]))
-    torch.testing.assert_close(joint["fc.weight"].scale, T([3.0, 3.0]))
-    torch.testing.assert_close((joint["by_log"].loc, joint["by_log"].scale), (T(4.0), T(math.e)))
-    torch.testing.assert_close((joint["choice"].probs, joint["coin"].probs), (WEIGHTS, T(0.25)))
-    torch.testing.assert_close(joint["full"].covariance_matrix, MATRIX)
-    assert model["baseline"](T(0.0)) == 7
-
-
-def test_format_1_pickles_open():
-    joint, baseline = torch.load(FIXTURES / "modules_format_1.pt", weights_only=False)
-    torch.testing.assert_close(joint.mean, [T([1.0, 2.0]), T(1.5), T(5.0)])
-    assert (len(list(joint.parameters())), baseline.decay, baseline(T(0.0))) == (3, 0.5, 7)
-
-
 def test_the_moving_average_leaves_out_the_current_cost():
     baseline, costs = tr.nn.MovingAverage(0.8), torch.randn(6, 4)
     for step, cost in enumerate(costs):
@@ -308,6 +312,41 @@ def test_the_moving_average_moves_in_a_half_precision_model():
     for cost in [100.0] * 300 + [120.0] * 600:
         average = baseline(T(cost, dtype=torch.bfloat16))
     assert average.item() == pytest.approx(120, abs=0.1)
+
+
+def checkpointed_loss(baseline, logits, reentrant):
+    def loss(logits):
+        return tr.reinforce(T(5.0), tr.Categorical(logits=logits).log_prob(T(0)), baseline=baseline)
+
+    return checkpoint(loss, logits, use_reentrant=reentrant)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("way", ["plain", "under no_grad", "then eval"])
+def test_a_checkpoint_may_not_rerun_a_moving_average(backend, reentrant, way):
+    average, logits = tr.nn.MovingAverage(0.5), torch.zeros(3, requires_grad=True)
+    baseline = torch.no_grad()(average.forward) if way == "under no_grad" else average
+    loss = checkpointed_loss(baseline, logits, reentrant)
+    average.train(way != "then eval")
+    with pytest.raises(RuntimeError, match="call reinforce outside"):
+        loss.backward()
+    assert (average.average, average.weight) == (5, 0.5)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_moving_average_that_stands_still_may_be_rerun(backend, reentrant):
+    baseline, logits = tr.nn.MovingAverage(), torch.zeros(3, requires_grad=True)
+    baseline(T(2.0))
+    checkpointed_loss(baseline.eval(), logits, reentrant).backward()
+    torch.testing.assert_close(logits.grad, T([2.0, -1.0, -1.0]))
+
+
+def test_a_gradient_hook_may_call_a_moving_average():
+    baseline, leaf = tr.nn.MovingAverage(), T(0.0, requires_grad=True)
+    baseline(T(2.0))
+    leaf.register_hook(lambda gradient: gradient * (5 - baseline(T(5.0))))
+    leaf.backward()
+    assert leaf.grad == 3
 
 
 class Shifted(tr.nn.Normal):
@@ -334,6 +373,59 @@ def test_a_masked_class_survives_weight_decay():
     assert module.probs.tolist() == [0.5, 0.5, 0]
 
 
+MASKED = {
+    "probs": lambda: tr.nn.Categorical([0.5, 0.5, 0.0]),
+    "logits": lambda: tr.nn.Categorical(logits=[0.0, 0.0, -math.inf]),
+    "torch's probs": lambda: tr.nn.Distribution(td.OneHotCategorical, probs=[0.5, 0.5, 0.0]),
+    "torch's logits": lambda: tr.nn.Distribution(td.Multinomial, logits=[0.0, 0.0, -math.inf]),
+}
+
+
+def reloaded(module, saved_as, loaded_as, **options):
+    fresh = copy.deepcopy(module).requires_grad_(False)
+    next(fresh.parameters()).zero_()
+    fresh.to(loaded_as).load_state_dict(module.to(saved_as).state_dict(), **options)
+    return fresh.float().requires_grad_()
+
+
+JOURNEYS = {
+    "none": lambda module: module,
+    "half": lambda module: module.half().float(),
+    "half in a parent": lambda module: torch.nn.Sequential(module).half().double()[0],
+    "bfloat16": lambda module: module.bfloat16().float(),
+    "pickle": lambda module: pickle.loads(pickle.dumps(module)),
+    "into half": lambda module: reloaded(module, torch.float32, torch.float16),
+    "from half": lambda module: reloaded(module, torch.float16, torch.float32),
+    "assigned": lambda module: reloaded(module, torch.float32, torch.float16, assign=True),
+}
+
+
+@pytest.mark.parametrize("journey", JOURNEYS)
+@pytest.mark.parametrize("name", MASKED)
+def test_a_mask_outlasts_casts_loads_and_any_decay(backend, name, journey):
+    module = JOURNEYS[journey](MASKED[name]())
+    (raw,) = module.parameters()
+    optimizer = torch.optim.SGD([raw], lr=1.0, weight_decay=0.5)
+    for _ in range(70):  # These would take -1e18 to 0.
+        optimizer.zero_grad()
+        (0 * module.probs.sum()).backward()
+        optimizer.step()
+    assert raw.isfinite().all()
+    assert module.probs.tolist() == [0.5, 0.5, 0]
+
+
+def test_a_logit_reads_as_it_was_given(backend):
+    assert MASKED["logits"]().half().log_prob(T(2)) == -math.inf
+    logits = T([0.0, -1e4, torch.finfo(torch.float16).min, -math.inf]).half()
+    assert tr.nn.Categorical(logits=logits).log_prob(torch.arange(4)).tolist() == logits.tolist()
+
+
+def test_an_edit_lifts_a_mask(backend):
+    module = MASKED["logits"]()
+    torch.nn.init.zeros_(module.raw.logits)
+    torch.testing.assert_close(module.probs, torch.ones(3) / 3)
+
+
 def test_a_fixed_value_is_exact_and_loads_to_and_from_a_learned_one():
     def make(scale, fixed):
         return torch.nn.Sequential(tr.nn.Distribution(td.Pareto, scale=scale, alpha=2, fixed=fixed))
@@ -357,6 +449,7 @@ LEAF = T(1.0, requires_grad=True)
         (lambda: tr.nn.Normal("a", 1.0), TypeError, "loc must be"),
         (lambda: tr.nn.Normal(torch.ones(2), torch.ones(3)), ValueError, r"scale \(3,\)"),
         (lambda: tr.nn.Normal(LEAF.square(), 1.0), ValueError, r"loc=lambda: mu\.square\(\)"),
+        (lambda: tr.nn.Normal(-LEAF, 1.0), ValueError, "to the optimizer.*pickled.*bound method"),
         (lambda: tr.nn.Normal(0.0, 1.0, fixed=["sigma"]), ValueError, "sigma"),
         (lambda: tr.nn.Normal(LEAF, 1.0, fixed=["loc"]), ValueError, "loc is in `fixed`"),
         (lambda: tr.nn.Categorical([1.0, -1.0]), ValueError, "probs must satisfy"),
@@ -393,3 +486,81 @@ LEAF = T(1.0, requires_grad=True)
 def test_bad_input_is_named(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+class Bare(td.Distribution):
+    """It has none of the methods."""
+
+    arg_constraints = {"rate": td.constraints.positive}
+
+    def __init__(self, rate):
+        self.rate = rate
+        super().__init__()
+
+
+class Unconstrained(td.Distribution):
+    def __init__(self, rate):
+        super().__init__(validate_args=False)
+
+
+def bare():
+    return tr.nn.Distribution(Bare, rate=1.0)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "words"),
+    [
+        ("rsample", (), "sample_and_log_prob"),
+        ("rsample_and_log_prob", (), "reinforce"),
+        ("sample", (), "subclass"),
+        ("sample_and_log_prob", (), "subclass"),
+        ("log_prob", (T(1.0),), "subclass"),
+        ("entropy", (), "log_prob"),
+        ("cdf", (T(1.0),), "sample"),
+        ("icdf", (T(1.0),), "quantile"),
+        ("enumerate_support", (), "draws"),
+        *[(name, None, "sample") for name in ("mean", "variance", "stddev")],
+        ("mode", None, "highest log_prob"),
+        ("support", None, "subclass"),
+    ],
+)
+def test_what_a_family_lacks_is_refused_with_advice(backend, name, arguments, words):
+    words = f"Bare has no .*: .*{words}"
+    with pytest.raises(NotImplementedError, match=words):
+        getattr(bare(), name)(*arguments)
+    if hasattr(tr.nn.Joint, name):
+        with pytest.raises(NotImplementedError, match=f"member 0: .*{words}"):
+            getattr(tr.nn.Joint([bare()]), name)(*([each] for each in arguments))
+
+
+def transformed(transform):
+    return tr.nn.Distribution(
+        td.TransformedDistribution, base_distribution=STANDARD, transforms=transform
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: tr.nn.Categorical(WEIGHTS).rsample(), "sample_and_log_prob"),
+        (lambda: tr.nn.Distribution(Unconstrained, rate=1.0), "has no arg_constraints"),
+        (lambda: tr.kl_divergence(bare(), STANDARD), "Bare.*Estimate it"),
+        (lambda: tr.kl_divergence(tr.nn.Joint([bare()]), bare()), "member 0.*Estimate it"),
+        (
+            lambda: tr.kl_divergence(*map(transformed, (td.ExpTransform(), td.TanhTransform()))),
+            "no KL from this TransformedDistribution.*Estimate it",
+        ),
+    ],
+)
+def test_other_refusals_say_what_to_do(backend, call, words):
+    with pytest.raises(NotImplementedError, match=words):
+        call()
+
+
+@pytest.mark.filterwarnings("error")
+def test_torchs_kl_divergence_points_to_ours():
+    modules = tr.nn.Normal(0.0, 1.0), bare(), tr.nn.Joint([bare()])
+    for module, other in itertools.product(modules, (*modules, STANDARD, tr.Normal(0.0, 1.0))):
+        for pair in ((module, other), (other, module)):
+            with pytest.raises(NotImplementedError, match=r"use torchreparam\.kl_divergence"):
+                td.kl_divergence(*pair)

@@ -1,9 +1,10 @@
 """Checks of what a distribution module is built from, and what each argument is to become."""
 
+import contextlib
 import inspect
 import math
 import numbers
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import distributions as td
 from torch.distributions import constraints
 
 from torchreparam._fused import Fused
-from torchreparam.nn._domains import DEPENDENT, Domain, domain_of, reach, unconstrain
+from torchreparam.nn._domains import DEPENDENT, SIMPLEX, Domain, domain_of, reach, unconstrain
 
 
 def check_family(family: Any, names: Collection[str]) -> None:
@@ -49,7 +50,9 @@ def check_not_computed(name: str, argument: Any) -> None:
         raise ValueError(
             f"{name} was computed from other tensors, so it would go stale after one step. Pass a "
             f"callable that computes it, as in `{name}=lambda: mu.square()`, or `.detach()` it to "
-            "use it as an initial value."
+            "use it as an initial value. The tensors that a callable reads are not among this "
+            "module's parameters, so give them to the optimizer yourself. A lambda can't be "
+            "pickled, but a bound method can."
         )
 
 
@@ -65,7 +68,7 @@ def constraints_of(family: type, arguments: Mapping[str, Any]) -> dict[str, cons
     """The constraint of each argument that can be learned."""
     found = family.arg_constraints  # type: ignore[attr-defined]
     if not isinstance(found, Mapping):  # a property: it depends on the instance
-        found = build(family, arguments).arg_constraints
+        found = _constraints_of_instance(family, arguments)
     found = {**found, "log_scale": constraints.real} if issubclass(family, Fused) else found
     if issubclass(family, td.LKJCholesky):
         # torch adds dim / 2 to the concentration and takes it off again, which must not leave 0.
@@ -77,6 +80,59 @@ def constraints_of(family: type, arguments: Mapping[str, Any]) -> dict[str, cons
         and name != "total_count"
         and (constraints.is_dependent(constraint) or not constraint.is_discrete)
     }
+
+
+def _constraints_of_instance(family: type, arguments: Mapping[str, Any]) -> Any:
+    if is_on_meta(arguments):
+        with torch.device("cpu"), _without_validation():
+            instance = build(family, {name: _stand_in(each) for name, each in arguments.items()})
+    else:
+        instance = build(family, arguments)
+    try:
+        return instance.arg_constraints
+    except NotImplementedError:
+        raise NotImplementedError(
+            f"{family.__name__} has no arg_constraints, which say what can be learned: define "
+            "them, as in `arg_constraints = {'rate': constraints.positive}`"
+        ) from None
+
+
+def _stand_in(argument: Any) -> Any:
+    """Large, and positive definite if square: Wishart looks at its values whatever it is told."""
+    if not isinstance(argument, Tensor):
+        return argument
+    shape = argument.shape
+    is_square = len(shape) > 1 and shape[-1] == shape[-2]
+    return (2.0**14 * (1 + torch.eye(shape[-1]) if is_square else torch.ones(()))).expand(shape)
+
+
+def is_on_meta(arguments: Mapping[str, Any]) -> bool:
+    """Whether a distribution built from these would have no values to check."""
+    return _defaults_to_meta() or any(
+        isinstance(each, Tensor) and each.is_meta for each in arguments.values()
+    )
+
+
+def _defaults_to_meta() -> bool:
+    return torch.get_default_device().type == "meta"
+
+
+@contextlib.contextmanager
+def _without_validation() -> Iterator[None]:
+    before = td.Distribution._validate_args
+    td.Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        td.Distribution.set_default_validate_args(before)
+
+
+def first_value(argument: Any) -> Any:
+    """A callable may build one of torch's distributions, which can't validate a meta tensor."""
+    if not is_called(argument):
+        return argument
+    with _without_validation() if _defaults_to_meta() else contextlib.nullcontext():
+        return argument()
 
 
 def build(family: type, arguments: Mapping[str, Any]) -> td.Distribution:
@@ -100,7 +156,8 @@ def as_initial_value(name: str, argument: Any, like: Tensor | None) -> Tensor:
             raise TypeError(f"{name} must be real, not {argument.dtype}")
         if argument.is_floating_point():
             return argument
-    dtype, device = (torch.get_default_dtype(), None) if like is None else (like.dtype, like.device)
+    dtype = torch.get_default_dtype() if like is None else like.dtype
+    device = None if like is None or _defaults_to_meta() else like.device
     return torch.as_tensor(argument, dtype=dtype, device=device)
 
 
@@ -113,7 +170,7 @@ def check_inside(name: str, value: Tensor, constraint: constraints.Constraint) -
             f"but has shape {tuple(value.shape)}"
         )
     value = value.detach()
-    if domain_of(constraint) == ("simplex",):
+    if domain_of(constraint) == SIMPLEX:
         # The families normalise their weights.
         inside = (value >= 0).all() and value.isfinite().all() and (value > 0).any(-1).all()
     else:

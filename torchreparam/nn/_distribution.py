@@ -10,23 +10,22 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
+from torchreparam._arguments import gradients_are_off
 from torchreparam._fused import EMPTY
-from torchreparam._pickling import check_format
 from torchreparam._protocol import draw, draw_and_score, draw_then_score, overrides
 from torchreparam.nn import _arguments
-from torchreparam.nn._domains import Domain, constrain, domain_of
-
-_FORMAT = 1
-
-# Where an argument comes from at each use.
-LEARNED, FIXED, GIVEN, CALLED, PASSED = "learned", "fixed", "given", "called", "passed"
+from torchreparam.nn._advice import advising
+from torchreparam.nn._domains import LOGITS, are_class_logits, domain_of
+from torchreparam.nn._snapshot import can_look_inside, snapshot
+from torchreparam.nn._stored import CALLED, FIXED, GIVEN, LEARNED, PASSED, Stored
 
 
-class Distribution(torch.nn.Module):
+class Distribution(Stored):
     """Owns the parameters of a `torch.distributions` family, or one of ours.
 
     `module()` is the distribution at the current parameter values, and its methods and properties
-    are on the module too. Nothing is cached, so it is built once, outside the training loop.
+    are on the module too. Nothing is cached, so it is built once, outside the training loop. With
+    gradients off, `module()` is a snapshot, which later steps don't move.
 
     | an argument given as | becomes |
     |---|---|
@@ -43,22 +42,18 @@ class Distribution(torch.nn.Module):
     (['raw.concentration'], 2.0)
     """
 
-    _version = _FORMAT  # recorded in a state_dict's metadata
-
     def __init__(self, family: type, *, fixed: Iterable[str] = (), **params: Any) -> None:
         super().__init__()
         _arguments.check_family(family, params)
         params = {name: argument for name, argument in params.items() if argument is not None}
         held_still = _arguments.fixed_names(fixed, params)
-        self.raw, self.given = torch.nn.Module(), torch.nn.Module()
-        self._sources: dict[str, str] = {}
-        self._domains: dict[str, Domain] = {}
+        self.given = torch.nn.Module()
         self._others: dict[str, Any] = {}  # what is neither a tensor nor a module
 
         values = {}
         for name, argument in params.items():
             _arguments.check_not_computed(name, argument)
-            values[name] = argument() if _arguments.is_called(argument) else argument
+            values[name] = _arguments.first_value(argument)
         tensors = (each for each in values.values() if isinstance(each, Tensor))
         like = next((each for each in tensors if each.is_floating_point()), None)
         learnable = _arguments.constraints_of(family, values)
@@ -79,18 +74,27 @@ class Distribution(torch.nn.Module):
                     )
                 self._refer_to(name, argument)
             elif name in learnable:
-                self._store(name, values[name], domain_of(learnable[name]), name in held_still)
+                domain = LOGITS if are_class_logits(family, name) else domain_of(learnable[name])
+                self._store(name, values[name], domain, name in held_still)
             elif isinstance(argument, Tensor):
                 self._sources[name] = GIVEN
                 self.given.register_buffer(name, argument.detach().clone())
             else:
                 self._sources[name], self._others[name] = PASSED, argument
-        if like is None or not like.is_meta:
+        if not _arguments.is_on_meta(values):
             _arguments.build(family, values)
         self._shapes = {
             name: tuple(value.shape) for name, value in values.items() if isinstance(value, Tensor)
         }
         self._family = family  # last: from here on, unknown attributes are the distribution's
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if not gradients_are_off():
+            return super().__call__(*arguments, **options)
+        if not can_look_inside() and self._has_plain_forward():
+            return self._family(**{name: snapshot(self._value(name)) for name in self._sources})
+        # The result is copied, not the arguments, to cover a subclass's `forward` and any hook.
+        return snapshot(super().__call__(*arguments, **options))
 
     def forward(self) -> td.Distribution:
         return self._family(**{name: self._value(name) for name in self._sources})
@@ -98,12 +102,12 @@ class Distribution(torch.nn.Module):
     def sample(
         self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
     ) -> Tensor:
-        return draw(self(), "sample", sample_shape, generator)
+        return self._draw("sample", sample_shape, generator)
 
     def rsample(
         self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
     ) -> Tensor:
-        return draw(self(), "rsample", sample_shape, generator)
+        return self._draw("rsample", sample_shape, generator)
 
     def sample_and_log_prob(
         self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
@@ -120,33 +124,12 @@ class Distribution(torch.nn.Module):
         return self._draw_and_score("rsample", sample_shape, generator, path_only)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self().log_prob(value)
+        distribution = live(self)
+        return advising(distribution, "log_prob", distribution.log_prob, value)
 
     def entropy(self) -> Tensor:
-        return self().entropy()
-
-    def state_dict(self, *arguments: Any, **options: Any) -> Any:
-        """As any module's. Its metadata says which values are fixed, and so not unconstrained."""
-        state = super().state_dict(*arguments, **options)
-        metadata = getattr(state, "_metadata", {}).get(options.get("prefix", "")[:-1])
-        if metadata is not None and not arguments:
-            metadata["fixed"] = [name for name, source in self._sources.items() if source == FIXED]
-        return state
-
-    def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, local_metadata: Any, *rest: Any
-    ) -> None:
-        """Converts a value that was saved as learned and is fixed here, or the other way round."""
-        for name, domain in self._domains.items() if "fixed" in local_metadata else ():
-            key, is_fixed = f"{prefix}raw.{name}", self._sources[name] == FIXED
-            if key in state_dict and is_fixed != (name in local_metadata["fixed"]):
-                saved = state_dict[key]
-                state_dict[key] = (
-                    constrain(domain, saved)
-                    if is_fixed
-                    else _arguments.raw_value(name, saved, domain)
-                )
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
+        distribution = live(self)
+        return advising(distribution, "entropy", distribution.entropy)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -159,10 +142,18 @@ class Distribution(torch.nn.Module):
         # A method is looked up when it is called, so that a reference to it never goes stale.
         if inspect.isfunction(getattr(self._family, name, None)):
             return functools.partial(self._call, name)
-        distribution = self()
+        try:
+            distribution = live(self)
+        except (RuntimeError, ValueError) as error:
+            # Code that fills a model from the meta device probes it with `hasattr` first.
+            if name in self._sources or hasattr(self._family, name):
+                raise
+            raise AttributeError(
+                f"the module has no {name}, and its distribution can't be built: {error}"
+            ) from error
         if name in self._sources and not hasattr(distribution, name):
             return self._value(name)
-        return getattr(distribution, name)
+        return advising(distribution, name, getattr, distribution, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("_sources", ()):
@@ -194,22 +185,9 @@ class Distribution(torch.nn.Module):
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "format": _FORMAT}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        check_format("module", state, _FORMAT)
-        super().__setstate__({name: each for name, each in state.items() if name != "format"})
-
-    def _store(self, name: str, value: Tensor, domain: Domain, is_fixed: bool) -> None:
-        self._sources[name], self._domains[name] = FIXED if is_fixed else LEARNED, domain
-        if is_fixed:  # as it is: a round trip through exp would move a bound such as Pareto's
-            self.raw.register_buffer(
-                name, value.detach().clone(memory_format=torch.contiguous_format)
-            )
-        else:
-            raw = _arguments.raw_value(name, value, domain)
-            self.raw.register_parameter(name, torch.nn.Parameter(raw))
+    def _has_plain_forward(self) -> bool:
+        is_ours = type(self).forward.__module__.startswith("torchreparam.")
+        return is_ours and not (self._forward_hooks or self._forward_pre_hooks)
 
     def _refer_to(self, name: str, argument: Tensor | Callable[[], Any]) -> None:
         self._sources[name] = GIVEN if isinstance(argument, Tensor) else CALLED
@@ -218,27 +196,38 @@ class Distribution(torch.nn.Module):
         else:
             self._others[name] = argument
 
-    def _raw(self, name: str) -> Tensor:
-        # Past nn.Module's __getattr__, which a Joint would pay for hundreds of times a step.
-        raw: Any = self._modules["raw"]
-        parameter = raw._parameters.get(name)
-        return getattr(raw, name) if parameter is None else parameter
-
     def _value(self, name: str) -> Any:
         source = self._sources[name]
         if source == LEARNED:
-            return constrain(self._domains[name], self._raw(name))
+            return self._learned_value(name)
         if source == FIXED:
             return self._raw(name)
         held = self._others[name] if name in self._others else getattr(self.given, name)
-        return held() if source == CALLED else held
+        return live(held) if source == CALLED else held
 
     def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
-        return getattr(self(), method)(*arguments, **options)
+        distribution = live(self)
+        function = functools.partial(getattr(distribution, method), *arguments, **options)
+        result = advising(distribution, method, function)
+        is_kept = isinstance(result, td.Distribution) and gradients_are_off()  # as from `expand`
+        return snapshot(result) if is_kept else result
+
+    def _draw(self, method: str, shape: Sequence[int], generator: torch.Generator | None) -> Tensor:
+        distribution = live(self)
+        return advising(distribution, method, draw, distribution, method, shape, generator)
 
     def _draw_and_score(
         self, method: str, shape: Sequence[int], generator: torch.Generator | None, path_only: bool
     ) -> tuple[Tensor, Tensor]:
         if overrides(self, Distribution, method, "log_prob"):
             return draw_then_score(self, method, shape, generator, path_only)
-        return draw_and_score(self(), method, shape, generator, path_only)
+        distribution = live(self)
+        arguments = distribution, method, shape, generator, path_only
+        return advising(distribution, f"{method}_and_log_prob", draw_and_score, *arguments)
+
+
+def live(source: Callable[[], Any]) -> Any:
+    """`source()`, but no snapshot: for a distribution that is used at once, or is to be edited."""
+    if type(source).__call__ is Distribution.__call__:
+        return super(Distribution, source).__call__()  # type: ignore[misc]
+    return source()

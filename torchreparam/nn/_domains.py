@@ -12,12 +12,17 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints, transform_to
 
+from torchreparam.nn import _masks
+
 #: A kind and its bounds. It is plain data, for it is pickled with the module.
 Domain = tuple[Any, ...]
 
 REAL: Domain = ("real",)
 #: The bounds are other arguments, so there is no map.
 DEPENDENT: Domain = ("dependent",)
+SIMPLEX: Domain = ("simplex",)
+#: The logits of classes. They are real, but for the `-inf` of a masked class.
+LOGITS: Domain = ("logits",)
 
 _ABOVE = (constraints.greater_than, constraints.greater_than_eq)
 _BETWEEN = (constraints.interval, constraints.half_open_interval)
@@ -41,10 +46,20 @@ def domain_of(constraint: constraints.Constraint) -> Domain:
     return ("registered", constraint)
 
 
+def are_class_logits(family: Any, name: str) -> bool:
+    """torch constrains them as it does any real vector, so they are known by their `probs`."""
+    found = family.arg_constraints
+    return (
+        name == "logits" and isinstance(found, dict) and found.get("probs") is constraints.simplex
+    )
+
+
 def constrain(domain: Domain, raw: Tensor) -> Tensor:
     kind, *bounds = domain
     if kind == "real":
         return raw
+    if kind == "logits":
+        return raw.masked_fill(_masks.is_near_floor(raw), -math.inf)
     info = torch.finfo(raw.dtype)
     if kind == "beyond":
         bound, side = bounds
@@ -77,10 +92,12 @@ def _times_transpose(factor: Tensor) -> Tensor:
 
 
 def unconstrain(domain: Domain, value: Tensor) -> Tensor:
-    """A new tensor. On the edge of a domain other than the simplex, it is infinite."""
+    """A new tensor. On the edge of a domain it is infinite, unless that is a masked class."""
     kind, *bounds = domain
     if kind == "real":
         return value.clone(memory_format=torch.contiguous_format)
+    if kind == "logits":
+        return _masks.floored(value, value.dtype).contiguous()
     if kind == "registered":
         return transform_to(bounds[0]).inv(value).clone(memory_format=torch.contiguous_format)
     wide = value.cpu().double()
@@ -89,8 +106,7 @@ def unconstrain(domain: Domain, value: Tensor) -> Tensor:
     elif kind == "between":
         raw = (wide - bounds[0]).log() - (bounds[1] - wide).log()
     elif kind == "simplex":
-        # Finite for a masked class too, for weight decay would turn -inf into NaN.
-        raw = wide.log().clamp(min=max(-1e18, torch.finfo(value.dtype).min / 4))
+        raw = wide.log().clamp(min=_masks.floor(value.dtype))
     else:
         if kind == "positive_definite":
             factor, failed = torch.linalg.cholesky_ex(wide / _jitter(value).cpu().double())

@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchreparam import _categorical, _normal
-from torchreparam._arguments import as_tensors
-from torchreparam.nn._distribution import LEARNED, Distribution
+from torchreparam._arguments import as_tensors, gradients_are_off
+from torchreparam.nn._distribution import Distribution
+from torchreparam.nn._stored import LEARNED
 
 
 class Normal(Distribution):
@@ -28,9 +30,12 @@ class Normal(Distribution):
 
     def forward(self) -> _normal.Normal:
         loc, spread, is_log = self._held()
-        if is_log:
+        if not is_log:
+            return _normal.Normal(loc, spread, False)
+        if not gradients_are_off():
             return _normal.Normal(loc, None, False, log_scale=spread)
-        return _normal.Normal(loc, spread, False)
+        with torch.enable_grad():  # Otherwise it copies, and `module()` alone needs a copy.
+            return _normal.Normal(loc, None, False, log_scale=spread)
 
     def _held(self) -> tuple[Tensor, Tensor, bool]:
         """As the distribution's own `_held`."""
@@ -60,6 +65,12 @@ class Categorical(Distribution):
 
     def forward(self) -> _categorical.Categorical:
         (name,) = self._sources
-        if self._sources[name] == LEARNED:
-            return _categorical.Categorical(None, self._raw(name), False)
-        return _categorical.Categorical(**{name: self._value(name)}, validate_args=False)
+        if name == "probs" and self._sources[name] == LEARNED:
+            name, held = "logits", self._raw(name)
+        else:
+            held = self._value(name)
+        if not (gradients_are_off() and isinstance(held, Tensor)):
+            return _categorical.Categorical(**{name: held}, validate_args=False)
+        held = held.detach() if held.requires_grad else held
+        with torch.enable_grad():  # Otherwise it copies, and `module()` alone needs a copy.
+            return _categorical.Categorical(**{name: held}, validate_args=False)

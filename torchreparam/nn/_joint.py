@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from torchreparam._arguments import as_shape
+from torchreparam._arguments import as_shape, gradients_are_off
 from torchreparam._fused import EMPTY, drawing_op
 from torchreparam._ops import normal as ops
 from torchreparam._ops import validate
@@ -15,15 +15,18 @@ from torchreparam._ops.elementwise import Member
 from torchreparam._pickling import check_format
 from torchreparam._protocol import draw, draw_and_score, sum_events
 from torchreparam.nn import _learned
+from torchreparam.nn._advice import lacks
+from torchreparam.nn._distribution import Distribution
 from torchreparam.nn._members import (
     Calls,
     NormalParts,
     add_up,
     current,
     distribution_of,
-    naming,
     shape_of,
+    using,
 )
+from torchreparam.nn._snapshot import snapshot
 
 Values = list[Tensor] | dict[Any, Tensor]
 
@@ -66,8 +69,17 @@ class Joint(torch.nn.Module):
             self._entries[key] = self._register(key, member)
 
     def forward(self) -> "Joint":
-        """The Joint of the members' distributions at their current parameter values."""
-        return Joint(self._contained(self._distributions()))
+        """The Joint of the members' distributions at their current parameter values.
+
+        With gradients off it is a snapshot, of plain distributions too.
+        """
+        if not gradients_are_off():
+            return Joint(self._contained(self._distributions()))
+        members = {
+            key: each() if isinstance(each, Distribution) else snapshot(distribution_of(key, each))
+            for key, each in self._by_key().items()
+        }
+        return Joint(self._contained(members))
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -161,7 +173,8 @@ class Joint(torch.nn.Module):
                     calls.add(key, ops.log_prob, loc.dtype, loc, call)
                     continue
                 member = member.distribution()
-            terms.append(sum_events(naming(key, member.log_prob, own), len(member.batch_shape)))
+            log_prob = using(key, member, "log_prob", member.log_prob, own)
+            terms.append(sum_events(log_prob, len(member.batch_shape)))
         _check_no_nan(to_validate)
         return add_up(calls.run()[1] + terms)
 
@@ -174,7 +187,7 @@ class Joint(torch.nn.Module):
                 call = Member((spread,), int(is_log), shape, len(shape))
                 calls.add(key, ops.entropy, spread.dtype, spread, call)
             else:
-                terms.append(naming(key, member.entropy).sum())
+                terms.append(using(key, member, "entropy", member.entropy).sum())
         return add_up(calls.run()[1] + terms)
 
     def __repr__(self) -> str:
@@ -214,7 +227,9 @@ class Joint(torch.nn.Module):
 
     def _property(self, name: str) -> Values:
         members = self._distributions().items()
-        return self._contained({key: naming(key, getattr, each, name) for key, each in members})
+        return self._contained(
+            {key: using(key, each, name, getattr, each, name) for key, each in members}
+        )
 
     def _contained(self, by_key: Mapping[Any, Any]) -> Any:
         if self._is_dict:
@@ -261,17 +276,17 @@ class Joint(torch.nn.Module):
                 call = Member((loc, spread), is_log << 1, sample_shape + shape, len(shape))
                 calls.add(key, op, loc.dtype, loc, call)
             elif method == "rsample" and not member.has_rsample:
-                raise NotImplementedError(
-                    f"member {key!r}, a {type(member).__name__}, has no rsample: "
-                    "use sample_and_log_prob and reinforce"
-                )
+                raise NotImplementedError(f"member {key!r}: {lacks(type(member), method)}")
             elif scored:
-                values[key], log_prob = draw_and_score(
-                    member, method, sample_shape, generator, path_only
+                arguments = member, method, sample_shape, generator, path_only
+                values[key], log_prob = using(
+                    key, member, f"{method}_and_log_prob", draw_and_score, *arguments
                 )
                 terms.append(sum_events(log_prob, len(member.batch_shape)))
             else:
-                values[key] = draw(member, method, sample_shape, generator)
+                values[key] = using(
+                    key, member, method, draw, member, method, sample_shape, generator
+                )
         drawn, totals = calls.run(generator)
         return {**values, **drawn}, totals + terms
 

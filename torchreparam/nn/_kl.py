@@ -9,6 +9,7 @@ from torch import distributions as td
 from torchreparam._independent import Independent
 from torchreparam._kl import PLAIN_NORMALS, divergence, kl_op
 from torchreparam._ops.elementwise import Member
+from torchreparam.nn._distribution import Distribution
 from torchreparam.nn._joint import Joint
 from torchreparam.nn._members import (
     Calls,
@@ -35,7 +36,20 @@ def kl_divergence(p: Any, q: Any) -> Tensor:
         return _joint_kl(p, q)
     if isinstance(q, Joint):
         raise TypeError("q is a Joint, so p must be one too")
-    return divergence(distribution_of("p", p), distribution_of("q", q))
+    return _divergence(distribution_of("p", p), distribution_of("q", q))
+
+
+def _divergence(p: td.Distribution, q: td.Distribution) -> Tensor:
+    try:
+        return divergence(p, q)
+    except NotImplementedError as error:
+        why = (
+            str(error) or f"there is no KL from this {type(p).__name__} to this {type(q).__name__}"
+        )
+        raise NotImplementedError(
+            f"{why}. Estimate it as `(p.log_prob(x) - q.log_prob(x)).mean(0)` with "
+            "`x = p.rsample((n,))`, or add a rule with torch.distributions.register_kl"
+        ) from error
 
 
 def _joint_kl(joint: Joint, prior: Any) -> Tensor:
@@ -80,10 +94,23 @@ def _member_kl(*pair: Any) -> Tensor:
         q = _as_multivariate(q, shape_of(p))
     elif isinstance(q, full) and type(p) in PLAIN_NORMALS:
         p = _as_multivariate(p, shape_of(p))
-    return divergence(p, q)
+    return _divergence(p, q)
 
 
 def _as_multivariate(normal: td.Normal, shape: torch.Size) -> td.MultivariateNormal:
     """torch has no rule between the two families."""
     normal = normal.expand(shape)
     return td.MultivariateNormal(normal.loc, scale_tril=normal.scale.diag_embed())
+
+
+def _refuse_module(p: Any, q: Any) -> Tensor:
+    raise NotImplementedError(
+        f"torch's kl_divergence takes no module, but got {type(p).__name__} and "
+        f"{type(q).__name__}: use torchreparam.kl_divergence"
+    )
+
+
+for _ours in (Distribution, Joint):
+    for _other in (td.Distribution, torch.nn.Module):
+        td.register_kl(_ours, _other)(_refuse_module)
+        td.register_kl(_other, _ours)(_refuse_module)

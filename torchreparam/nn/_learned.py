@@ -16,8 +16,8 @@ from torchreparam._ops import normal as ops
 from torchreparam._ops.dispatch import kernels_for
 from torchreparam._ops.elementwise import Op
 from torchreparam._ops.generator import check_generator
-from torchreparam.nn._distribution import LEARNED
 from torchreparam.nn._families import Normal
+from torchreparam.nn._stored import LEARNED
 
 _SOURCES = {name: {"loc": LEARNED, name: LEARNED} for name in ("scale", "log_scale")}
 

@@ -16,7 +16,8 @@ from torchreparam._ops.devices import together
 from torchreparam._ops.elementwise import Member, Op
 from torchreparam._protocol import overrides
 from torchreparam.nn import _families
-from torchreparam.nn._distribution import Distribution
+from torchreparam.nn._advice import advising
+from torchreparam.nn._distribution import Distribution, live
 
 _METHODS = (
     "sample",
@@ -82,7 +83,7 @@ def current(name: Any, member: Any, for_kl: bool = False) -> Any:
 
 def distribution_of(name: Any, given: Any) -> td.Distribution:
     is_module = isinstance(given, torch.nn.Module) and not isinstance(given, td.Distribution)
-    distribution = given() if is_module else given
+    distribution = live(given) if is_module else given
     if not isinstance(distribution, td.Distribution):
         raise TypeError(
             f"{name!r} must be a distribution, or a module that returns one, "
@@ -141,9 +142,14 @@ def add_up(terms: Sequence[Tensor]) -> Tensor:
     return torch.stack([term.to(working) for term in together(terms)]).sum(0).to(dtype)
 
 
+def using(key: Any, member: Any, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """As `naming`, for a function that uses the member's attribute of that name."""
+    return naming(key, advising, member, name, function, *arguments)
+
+
 def naming(key: Any, function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls the function, and has any complaint say which member it is about."""
     try:
         return function(*arguments)
     except (ValueError, NotImplementedError) as error:
-        raise type(error)(f"member {key!r}: {str(error) or 'it does not support this'}") from error
+        raise type(error)(f"member {key!r}: {error}") from error
