@@ -24,6 +24,8 @@ class Row:
     detaches: bool = False
     #: The last output is summed over the last dimension, if the arguments have one.
     sums: bool = False
+    #: The log-prob's gradient goes by way of the draw, and so is rounded to the draw's dtype.
+    through_draw: bool = False
 
 
 def normal(form, loc, spread):
@@ -130,6 +132,7 @@ ROWS = [
         path_only,
         draws=True,
         detaches=True,
+        through_draw=True,
     ),
     Row(
         "kl",
@@ -186,6 +189,7 @@ ROWS = [
         tanh_draw(True, False),
         draws=True,
         detaches=True,
+        through_draw=True,
     ),
     Row(
         "tanh_log_prob",

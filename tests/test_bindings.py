@@ -90,6 +90,7 @@ ELEMENTWISE = {
     "normal_rsample_and_log_prob": 2,
     "normal_sample_and_log_prob": 2,
     "normal_path_only": 2,
+    "normal_through_draw": 3,
     "normal_entropy": 1,
     "normal_kl_of_scales": 4,
     "normal_kl_of_logs": 4,
@@ -97,6 +98,8 @@ ELEMENTWISE = {
     "tanh_normal_rsample_and_log_prob": 4,
     "tanh_normal_sample_and_log_prob": 4,
     "tanh_normal_path_only": 4,
+    "tanh_normal_through_draw": 5,
+    "tanh_normal_own_log_prob": 5,
     "tanh_normal_log_prob": 5,
 }
 MEMBER = one_of([integer(0, -1), shape((2, 3), (2, 4)), integer(2, -1, 1, 3)])
@@ -109,6 +112,7 @@ BINDINGS = {name: elementwise(count) for name, count in ELEMENTWISE.items()} | {
         GENERATOR,
     ],
     "all_inside": [one_of([floats(ONES)]), one_of([integer(0, -1, 4)])],
+    "draw_key": [Argument([ONES], [None, ONES.sum(), [1.5], [ONES.to("meta")]]), GENERATOR],
     "noise": [KEY, shape((2, 3)), FLAG],
     "philox_words": [KEY, integer(64, -64, 63, 2**62)],
     "rows_are_valid": [ROWS, FLAG],

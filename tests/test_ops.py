@@ -61,7 +61,7 @@ def run(row, form, sample_shape, arguments, upstream=None):
     outputs = row.ours(form, sample_shape, *arguments)
     if upstream is None:
         upstream = [torch.randn(each.shape).to(each.dtype) for each in outputs]
-    return outputs, upstream, gradients(outputs, upstream, arguments)
+    return outputs, upstream, gradients(outputs, upstream, arguments, retain_graph=True)
 
 
 def gradients(outputs, upstream, arguments, **options):
@@ -102,6 +102,15 @@ def assert_within_rounding(ours, exact, size, working):
     assert (excess <= 1).all(), f"{excess.max():.3g} times the allowed error in {ours.dtype}"
 
 
+def checked_gradient_of_draw(outputs, exact, upstream, loc):
+    """What a half-precision draw gets: the log-prob's part, rounded once, added to its own."""
+    (found,) = torch.autograd.grad(outputs[1], outputs[0], upstream[1], retain_graph=True)
+    (to_loc,) = gradients(exact, [None, upstream[1]], [loc], retain_graph=True)
+    (slope,) = torch.autograd.grad(exact[0].sum(), loc, retain_graph=True)
+    assert_within_rounding(found, to_loc / slope, (to_loc.abs() + 4) / slope, torch.float32)
+    return found if upstream[0] is None else found + upstream[0]
+
+
 def check(row, form, sample_shape, arguments, upstream=None):
     outputs, upstream, found = run(row, form, sample_shape, arguments, upstream)
     noise = noise_of(row, sample_shape, arguments)
@@ -115,6 +124,8 @@ def check(row, form, sample_shape, arguments, upstream=None):
         assert ours.requires_grad == right.requires_grad
         summed = shape.numel() / max(right.numel(), 1)
         assert_within_rounding(ours, right, right.abs() + summed, working)
+    if row.through_draw and outputs[0].itemsize == 2 and upstream[1] is not None:
+        upstream = [checked_gradient_of_draw(outputs, exact, upstream, wide[0]), None]
     for ours, terms, argument in zip(
         found, gradients(exact, upstream, wide), arguments, strict=True
     ):

@@ -3,7 +3,7 @@
 tests/test_torch_private.py pins the behaviour of each. The functions are wrapped below. The rest
 are used where they are needed:
 
-- Tensors: `_version`, `_base`.
+- Tensors: `_base`.
 - `Distribution`, for subclasses: `_batch_shape`, `_event_shape`, `_validate_args`,
   `_validate_sample`, `_get_checked_instance`; a Categorical's `_param`, `_num_events` and `_new`;
   a Multinomial's `_categorical`.
@@ -15,7 +15,8 @@ are used where they are needed:
 - C++, where the compiler checks the names but not their meaning. In csrc/ops/served.h: the
   dispatch keys of an ordinary tensor, those that a tracer or a transform sets, and that forward AD
   has level 0 alone (`_fw_grad`). In csrc/ops/fallback.h: that the autograd engine carries a
-  `python_error` back to the caller.
+  `python_error` back to the caller. In csrc/ops/hooks.h: that a node's `tensor_pre_hooks` are those
+  of `Tensor.register_hook`, and run in order.
 """
 
 from collections.abc import Callable
@@ -90,6 +91,40 @@ def has_no_values() -> bool:
     """Whether ops are faked or recorded, as by `FakeTensorMode` and `make_fx`."""
     modes = torch._C._TorchDispatchModeKey
     return any(torch._C._get_dispatch_mode(key) is not None for key in (modes.FAKE, modes.PROXY))
+
+
+def is_plain_eager() -> bool:
+    """Whether a tensor that is made now will be good anywhere else.
+
+    Not so under a compiler, a tracer or a transform, nor under hooks on saved tensors, which is how
+    a checkpoint drops what its backward will make again.
+    """
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return not (has_hooks or is_in_transform() or has_no_values())
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """A number that grows with each edit in place. An inference tensor has none."""
+    if tensor.is_inference():
+        return None
+    if not torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return tensor._version
+    # Under vmap, an edit counts on the tensor inside alone.
+    return tensor._version + (version_of(torch._C._functorch.get_unwrapped(tensor)) or 0)
+
+
+def is_watched(tensor: Tensor) -> bool:
+    """Whether a caller has asked to see its gradient, by `register_hook` or `retain_grad`."""
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """False for what a transform has wrapped, whose `untyped_storage` raises."""
+    return torch._C._has_storage(tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(
+        tensor
+    )
 
 
 def dispatches_in_python(tensor: Tensor) -> bool:

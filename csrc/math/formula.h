@@ -16,7 +16,9 @@ struct Signature {
   int summed = -1;
   int constant = -1;
   int shift = -1;
+  int draw = -1;
   bool saves_logs_only = false;
+  const char* sequel = nullptr;
 
   template <class T>
   constexpr Signature with(T Signature::* field, T value) const {
@@ -32,14 +34,21 @@ struct Signature {
   // This argument is added to output 0 and does nothing else. So its gradient is that output's,
   // and it is not saved for backward.
   constexpr Signature shifted_by(int argument) const { return with(&Signature::shift, argument); }
+  // This argument, which is the last, is the draw that the other arguments and the noise make. So
+  // it is neither read nor saved, and is there to get a gradient.
+  constexpr Signature taking_draw(int argument) const { return with(&Signature::draw, argument); }
+  // The op of this name takes the same arguments and noise, and then output 0 as its draw. Its
+  // value is 0, and it is added to the summed output for the sake of its gradient.
+  constexpr Signature followed_by(const char* op) const { return with(&Signature::sequel, op); }
   // The op is linear in every argument but a log_scale, so backward needs no other.
   constexpr Signature saving_logs_only() const { return with(&Signature::saves_logs_only, true); }
 };
 
 // The masks have one bit for each argument or output.
 struct Options {
-  uint32_t logs = 0;    // arguments that are a log_scale, not a scale
-  uint32_t unused = 0;  // outputs that got no gradient
+  uint32_t logs = 0;        // arguments that are a log_scale, not a scale
+  uint16_t unused = 0;      // outputs that got no gradient
+  bool is_float16 = false;  // the results are, and so is the gradient of a draw
 
   TR_INLINE bool is_log(int argument) const { return logs >> argument & 1; }
   TR_INLINE bool is_used(int output) const { return !(unused >> output & 1); }
@@ -108,10 +117,17 @@ struct Divisor {
   }
 };
 
-// An element that was masked out has no gradient, even if a factor of it is infinite.
+// A term of an output that was left out of the loss is 0, even if it is infinite or NaN.
 template <class V>
-TR_INLINE V unless_masked(V grad, V factor) {
-  return select(grad != 0, factor, 0);
+TR_INLINE V unless_masked(V grad, V term) {
+  return select(grad != 0, term, 0);
+}
+
+// Whether a gradient can pass through a draw that moves by `stretch` for each unit of noise. It is
+// divided by that on the way in and multiplied on the way out, and must stay in range meanwhile.
+template <class V>
+TR_INLINE auto passes_through_draw(Options options, V stretch) {
+  return (stretch >= (options.is_float16 ? 0x1p-10f : 0x1p-40f)) & (stretch < 0x1p40f);
 }
 
 template <class V, int kCount>
@@ -124,5 +140,21 @@ template <class V, class... More>
 TR_INLINE Results<V, 1 + sizeof...(More)> results(V first, More... more) {
   return {{first, more...}};
 }
+
+// A backward pass as it is run: an element that was left out of the loss gets gradients of 0,
+// whatever it holds. The sources start with the one or two upstream gradients.
+template <class Backward>
+struct Masked : Backward {
+  static constexpr bool kHasTwo = Backward::kSources[1].role == Source::kGradient;
+
+  template <class V, class... Rest>
+  static TR_INLINE auto apply(Options options, V first, V second, Rest... rest) {
+    auto found = Backward::apply(options, first, second, rest...);
+    const V upstream = kHasTwo ? abs(first) + abs(second) : first;
+    TR_UNROLL
+    for (int i = 0; i < found.kSize; ++i) found.value[i] = unless_masked(upstream, found.value[i]);
+    return found;
+  }
+};
 
 }  // namespace torchreparam::math

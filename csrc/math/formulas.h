@@ -10,10 +10,11 @@ namespace torchreparam::math {
 template <class... Types>
 struct List {};
 
-using Ops = List<NormalRsample, NormalLogProb, NormalRsampleAndLogProb, NormalSampleAndLogProb,
-                 NormalPathOnly, NormalEntropy, NormalKlOfScales, NormalKlOfLogs, TanhNormalRsample,
-                 TanhNormalRsampleAndLogProb, TanhNormalSampleAndLogProb, TanhNormalPathOnly,
-                 TanhNormalLogProb>;
+using Ops =
+    List<NormalRsample, NormalLogProb, NormalRsampleAndLogProb, NormalSampleAndLogProb,
+         NormalPathOnly, NormalThroughDraw, NormalEntropy, NormalKlOfScales, NormalKlOfLogs,
+         TanhNormalRsample, TanhNormalRsampleAndLogProb, TanhNormalSampleAndLogProb,
+         TanhNormalPathOnly, TanhNormalThroughDraw, TanhNormalOwnLogProb, TanhNormalLogProb>;
 
 // With noise as its input this pass draws, and with a smaller output it sums.
 struct Copy {
@@ -41,9 +42,9 @@ struct Outside {
 };
 
 template <class... Op>
-auto passes_of(List<Op...>)
-    -> List<Copy, Outside<Domain::kReal>, Outside<Domain::kNonNegative>, Outside<Domain::kPositive>,
-            Outside<Domain::kLogOfPositive>, typename Op::Forward..., typename Op::Backward...>;
+auto passes_of(List<Op...>) -> List<Copy, Outside<Domain::kReal>, Outside<Domain::kNonNegative>,
+                                    Outside<Domain::kPositive>, Outside<Domain::kLogOfPositive>,
+                                    typename Op::Forward..., Masked<typename Op::Backward>...>;
 
 using Passes = decltype(passes_of(Ops{}));
 

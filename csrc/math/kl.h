@@ -15,8 +15,8 @@ TR_INLINE V kl_of_distant_scales(V r, V log_r) {
 template <class V>
 TR_INLINE auto kl_gradients(V grad, V p_loc, Divisor<V> p_scale, V q_loc, Divisor<V> q_scale,
                             V r_squared_less_1) {
-  const V z = unless_masked(grad, q_scale.standardize(p_loc, q_loc)), pull = grad * z;
-  const V stretch = grad * unless_masked(grad, r_squared_less_1);
+  const V z = q_scale.standardize(p_loc, q_loc), pull = grad * z;
+  const V stretch = grad * r_squared_less_1;
   const V grad_loc = q_scale.divide(pull);
   return results(grad_loc, p_scale.chain(stretch), -grad_loc,
                  -q_scale.chain(fma(pull, z, stretch)));

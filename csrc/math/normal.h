@@ -54,7 +54,7 @@ struct NormalLogProb {
     template <class V>
     static TR_INLINE auto apply(Options options, V grad, V value, V loc, V divisor) {
       const Divisor<V> scale{divisor, options.is_log(2)};
-      const V z = unless_masked(grad, scale.standardize(value, loc)), pull = grad * z;
+      const V z = scale.standardize(value, loc), pull = grad * z;
       const V grad_loc = scale.divide(pull);
       return results(-grad_loc, grad_loc, scale.chain(fma(pull, z, -grad)));
     }
@@ -80,9 +80,9 @@ struct NormalRsampleAndLogProb {
     static TR_INLINE auto apply(Options options, V grad_sample, V grad_log_prob, V scale, V noise) {
       V grad_scale = grad_sample * noise;
       if (options.is_log(1)) {
-        grad_scale = options.is_used(0) ? fma(grad_scale, scale, -grad_log_prob) : -grad_log_prob;
+        grad_scale = fma(grad_scale, unless_masked(grad_sample, scale), -grad_log_prob);
       } else if (options.is_used(1)) {
-        grad_scale -= grad_log_prob / scale;
+        grad_scale -= unless_masked(grad_log_prob, grad_log_prob / scale);
       }
       return results(grad_sample, grad_scale);
     }
@@ -107,24 +107,55 @@ struct NormalSampleAndLogProb {
   };
 };
 
-// (loc, scale) -> (sample, log_prob), with the parameters inside the log-prob held still.
+// (loc, scale) -> (sample, log_prob), with the parameters inside the log-prob held still. The
+// log-prob's gradient comes by way of the sample, from NormalThroughDraw. Only where it can't pass
+// that way is it added here.
 struct NormalPathOnly {
-  static constexpr Signature kSignature = Signature{"normal_path_only", 2, 2}.summing(1);
+  static constexpr Signature kSignature =
+      Signature{"normal_path_only", 2, 2}.summing(1).followed_by("normal_through_draw");
 
   using Forward = NormalRsampleAndLogProb::Forward;
 
   struct Backward {
-    static constexpr Source kSources[] = {gradient(0), gradient(1), slope_of(1), divisor_of(1),
+    static constexpr Source kSources[] = {gradient(0), gradient(1), scale_of(1), divisor_of(1),
                                           noise()};
     template <class V>
-    static TR_INLINE auto apply(Options options, V grad_sample, V grad_log_prob, V slope, V divisor,
+    static TR_INLINE auto apply(Options options, V grad_sample, V grad_log_prob, V scale, V divisor,
                                 V noise) {
-      const Divisor<V> scale{divisor, options.is_log(1)};
       V grad_scale = grad_sample * noise;
-      if (options.is_log(1) && options.is_used(0)) grad_scale *= slope;
-      if (!options.is_used(1)) return results(grad_sample, grad_scale);
-      const V pull = grad_log_prob * noise;
-      return results(grad_sample - scale.divide(pull), grad_scale - scale.chain(pull * noise));
+      if (options.is_log(1)) grad_scale *= unless_masked(grad_sample, scale);
+      const V grad = select(passes_through_draw(options, scale), V{}, grad_log_prob);
+      if (!TR_RARELY(grad != 0)) return results(grad_sample, grad_scale);
+      const Divisor<V> by_scale{divisor, options.is_log(1)};
+      const V pull = grad * noise;
+      return results(grad_sample - unless_masked(grad, by_scale.divide(pull)),
+                     grad_scale - unless_masked(grad, by_scale.chain(pull * noise)));
+    }
+  };
+};
+
+// The forward pass of an op that is there for its gradient.
+struct Zero {
+  static constexpr Source kSources[] = {argument(0)};
+  template <class V>
+  static TR_INLINE auto apply(Options, V) {
+    return results(V{});
+  }
+};
+
+// (loc, scale, sample) -> 0, with the log-prob's gradient to the sample and to nothing else.
+struct NormalThroughDraw {
+  static constexpr Signature kSignature =
+      Signature{"normal_through_draw", 3, 1}.summing(0).taking_draw(2);
+
+  using Forward = Zero;
+
+  struct Backward {
+    static constexpr Source kSources[] = {gradient(0), scale_of(1), noise()};
+    template <class V>
+    static TR_INLINE auto apply(Options options, V grad, V scale, V noise) {
+      const V grad_sample = -grad * noise / scale;
+      return results(V{}, V{}, select(passes_through_draw(options, scale), grad_sample, 0));
     }
   };
 };

@@ -55,10 +55,21 @@ struct Squash {
   TR_INLINE auto pathwise(Options options, V grad_value, V grad_log_prob, V noise, V scale) const {
     auto found = pull_back(grad_value, grad_log_prob * 2 * tanh(), noise, scale, options.is_log(1));
     if (!options.is_used(1)) return found;
-    found.value[1] -= Divisor<V>{scale, options.is_log(1)}.chain(grad_log_prob);
-    found.value[2] += grad_log_prob / width();
-    found.value[3] -= grad_log_prob / width();
+    const V of_scale = Divisor<V>{scale, options.is_log(1)}.chain(grad_log_prob);
+    const V of_width = unless_masked(grad_log_prob, grad_log_prob / width());
+    found.value[1] -= unless_masked(grad_log_prob, of_scale);
+    found.value[2] += of_width;
+    found.value[3] -= of_width;
     return found;
+  }
+
+  // The log-prob's gradient to the value, and whether the value can carry it.
+  TR_INLINE V to_value(V grad_log_prob, V noise, V scale) const {
+    return grad_log_prob * fma(tanh(), 2, -noise / scale) / slope();
+  }
+
+  TR_INLINE auto passes(Options options, V scale) const {
+    return passes_through_draw(options, slope() * at_most(scale, 1));
   }
 };
 
@@ -148,9 +159,10 @@ struct TanhNormalSampleAndLogProb {
   };
 };
 
-// The whole gradient less the score.
+// As NormalPathOnly. What can't come by way of the value is the whole gradient less the score.
 struct TanhNormalPathOnly {
-  static constexpr Signature kSignature = Signature{"tanh_normal_path_only", 4, 2}.summing(1);
+  static constexpr Signature kSignature =
+      Signature{"tanh_normal_path_only", 4, 2}.summing(1).followed_by("tanh_normal_through_draw");
 
   using Forward = TanhNormalRsampleAndLogProb::Forward;
 
@@ -161,12 +173,60 @@ struct TanhNormalPathOnly {
     static TR_INLINE auto apply(Options options, V grad_value, V grad_log_prob, V loc, V scale,
                                 V divisor, V low, V high, V noise) {
       const Squash<V> at(fma(scale, noise, loc), low, high);
-      auto found = at.pathwise(options, grad_value, grad_log_prob, noise, scale);
-      if (!options.is_used(1)) return found;
-      const auto score = squashed_score<V>(grad_log_prob, noise, {divisor, options.is_log(1)}, at);
+      const V grad = select(at.passes(options, scale), V{}, grad_log_prob);
+      auto found = at.pathwise(options, grad_value, grad, noise, scale);
+      if (!TR_RARELY(grad != 0)) return found;
+      const auto score = squashed_score<V>(grad, noise, {divisor, options.is_log(1)}, at);
       TR_UNROLL
-      for (int i = 0; i < 4; ++i) found.value[i] -= score.value[i];
+      for (int i = 0; i < 4; ++i) found.value[i] -= unless_masked(grad, score.value[i]);
       return found;
+    }
+  };
+};
+
+// (loc, scale, low, high, value) -> 0, with the log-prob's gradient to the value alone.
+struct TanhNormalThroughDraw {
+  static constexpr Signature kSignature =
+      Signature{"tanh_normal_through_draw", 5, 1}.summing(0).taking_draw(4);
+
+  using Forward = Zero;
+
+  struct Backward {
+    static constexpr Source kSources[] = {gradient(0), argument(0), scale_of(1),
+                                          argument(2), argument(3), noise()};
+    template <class V>
+    static TR_INLINE auto apply(Options options, V grad, V loc, V scale, V low, V high, V noise) {
+      const Squash<V> at(fma(scale, noise, loc), low, high);
+      const V grad_value = select(at.passes(options, scale), at.to_value(grad, noise, scale), 0);
+      return results(V{}, V{}, V{}, V{}, grad_value);
+    }
+  };
+};
+
+// (loc, scale, low, high, value) -> (the value again, log_prob), for a value that this noise drew.
+// As for any other value, the parameters get the score and the value gets its own gradient. Those
+// two have terms in 1 / scale that cancel, so below a scale of 2^-9 the parameters get the total.
+struct TanhNormalOwnLogProb {
+  static constexpr Signature kSignature =
+      Signature{"tanh_normal_own_log_prob", 5, 2}.summing(1).with_constant(0).taking_draw(4);
+
+  using Forward = TanhNormalRsampleAndLogProb::Forward;
+
+  struct Backward {
+    static constexpr Source kSources[] = {gradient(1), argument(0), scale_of(1),
+                                          argument(2), argument(3), noise()};
+    template <class V>
+    static TR_INLINE auto apply(Options options, V grad, V loc, V scale, V low, V high, V noise) {
+      const Squash<V> at(fma(scale, noise, loc), low, high);
+      const auto passes = at.passes(options, scale) & (scale >= 0x1p-9f);
+      const auto total = at.pathwise(options, V{}, grad, noise, scale);
+      auto found = squashed_score<V>(grad, noise, {scale, false}, at);
+      if (options.is_log(1)) found.value[1] *= scale;
+      TR_UNROLL
+      for (int i = 0; i < 4; ++i) found.value[i] = select(passes, found.value[i], total.value[i]);
+      const V* of = found.value;
+      return results(of[0], of[1], of[2], of[3],
+                     select(passes, at.to_value(grad, noise, scale), 0));
     }
   };
 };
@@ -202,7 +262,7 @@ struct TanhNormalLogProb {
     template <class V>
     static TR_INLINE auto apply(Options options, V grad, V value, V loc, V divisor, V low, V high) {
       const Divisor<V> scale{divisor, options.is_log(2)};
-      const V z = unless_masked(grad, scale.divide(unsquash(value, low, high) - loc));
+      const V z = scale.divide(unsquash(value, low, high) - loc);
       const auto score = squashed_score(grad, z, scale, value - low, high - value, high - low);
       const V* of = score.value;
       // To move the value is to move both bounds the other way.

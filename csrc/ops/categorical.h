@@ -121,6 +121,7 @@ inline variable_list run_categorical(const Tensor& parameter, int64_t request,
   const Categorical::Found found = Categorical::run(parameter, request, source, wanted);
   variable_list result =
       wanted ? Categorical::apply(parameter, request, found, source.draws()) : found.outputs();
+  if (wanted) fill_gradients_for_hooks(result);
   if (source.draws()) result.insert(result.begin(), found.index);
   return result;
 }

@@ -18,7 +18,7 @@ struct Op {
   Pass forward, backward;
 
   bool draws() const {
-    return std::any_of(forward.sources.begin(), forward.sources.end(),
+    return std::any_of(backward.sources.begin(), backward.sources.end(),
                        [](math::Source source) { return source.role == math::Source::kNoise; });
   }
 };
@@ -31,13 +31,19 @@ constexpr Pass pass_of() {
 template <class... Formula>
 constexpr std::array<Op, sizeof...(Formula)> table_of(math::List<Formula...>) {
   return {Op{Formula::kSignature, pass_of<typename Formula::Forward>(),
-             pass_of<typename Formula::Backward>()}...};
+             pass_of<math::Masked<typename Formula::Backward>>()}...};
 }
 
 inline constexpr auto kOps = table_of(math::Ops{});
 
-// All that backward needs to know of a call but its tensors. It travels as a list of integers,
-// which compiled autograd can hash.
+inline int op_named(std::string_view name) {
+  const auto op = std::find_if(kOps.begin(), kOps.end(),
+                               [&](const Op& each) { return each.signature.name == name; });
+  TORCH_CHECK_VALUE(op != kOps.end(), "there is no op named ", name);
+  return op - kOps.begin();
+}
+
+// All that backward needs to know of a call but its tensors. It travels as a list of integers.
 class Call {
  public:
   // The result's shape is the broadcast of `shape` and the arguments'.
@@ -50,6 +56,8 @@ class Call {
     in_double_ = dtype == at::kDouble;
     for (const Tensor& argument : arguments) {
       check_ordinary(argument, true);
+      TORCH_CHECK_TYPE(kernel_dtype(argument.scalar_type()),
+                       "the kernels take floating-point tensors, not ", argument.scalar_type());
       if (!broadcasts_to(argument.sizes(), shape_)) {
         const auto wider = at::infer_size_dimvector(argument.sizes(), shape_);
         shape_.assign(wider.begin(), wider.end());
@@ -92,6 +100,14 @@ class Call {
     }
   }
 
+  // The call of the op that follows this one, which takes the draw too.
+  Call sequel() const {
+    Call next = *this;
+    next.op_ = op_named(signature().sequel);
+    next.arguments_.push_back({shape_, dtype_});
+    return next;
+  }
+
   at::ScalarType dtype() const { return dtype_; }
   const Op& op() const { return kOps[op_]; }
   const math::Signature& signature() const { return op().signature; }
@@ -129,8 +145,12 @@ class Call {
   void save(at::TensorList arguments, variable_list& saved) const {
     for (int i = 0; i < signature().arguments; ++i) {
       const bool linear = i == signature().shift || (signature().saves_logs_only && !is_log(i));
-      saved.push_back(linear ? Tensor() : savable(arguments[i]));
+      saved.push_back(linear || i == signature().draw ? Tensor() : savable(arguments[i]));
     }
+  }
+
+  Tensor zero_gradient(int argument) const {
+    return ops::empty(arguments_[argument].shape, arguments_[argument].dtype).zero_();
   }
 
   // Adds the backward map, if one is needed, and returns the gradients that it will fill.
@@ -140,7 +160,7 @@ class Call {
     Space space(shape_);
     if (!is_key(randomness))
       space.follow(gradients[0].defined() && op().draws() ? gradients : saved);
-    math::Options options{logs_};
+    math::Options options{logs_, 0, dtype_ == at::kHalf};
     for (int i = 0; i < signature().outputs; ++i) options.unused |= !gradients[i].defined() << i;
     variable_list found(signature().arguments), to_fill(signature().arguments);
     bool any_to_fill = false;
@@ -161,17 +181,23 @@ class Call {
     return found;
   }
 
-  // The same gradients from the plain formula, with the same noise.
+  // The same gradients from the plain formula, with the same noise. `edges` lead to the arguments,
+  // if they are known.
   variable_list plain_backward(at::TensorList saved, const std::vector<bool>& needed,
-                               at::TensorList gradients, const Tensor& randomness,
-                               uint32_t stream) const {
+                               at::TensorList gradients, const Tensor& randomness, uint32_t stream,
+                               const torch::autograd::Edge* edges) const {
     variable_list arguments = saved.vec();
     for (int i = 0; i < signature().arguments; ++i) {
       if (arguments[i].defined()) continue;
-      // The op is linear in an argument that was not saved, so any value will do.
+      // No derivative depends on the value of an argument that was not saved, so any will do.
       const auto& [shape, dtype] = arguments_[i];
       const Tensor zero = ops::empty_strided(shape, Shape(shape.size(), 0), dtype).zero_();
-      arguments[i] = zero.set_requires_grad(needed[i]);
+      arguments[i] = zero;
+      if (i == signature().draw && edges && edges[i].is_valid()) {
+        torch::autograd::impl::set_gradient_edge(zero, edges[i]);  // for the next derivative
+      } else {
+        zero.set_requires_grad(needed[i]);
+      }
     }
     const Tensor noise =
         is_key(randomness) ? make_noise(randomness, stream, shape_, in_double_) : randomness;

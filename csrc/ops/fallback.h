@@ -6,12 +6,12 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "ops/maps.h"
+#include "ops/hooks.h"
+#include "ops/saving.h"
 
 namespace torchreparam::ops {
 
 using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
 
 // Never released: a static's destructor would run after the interpreter has gone.
 inline PyObject* differentiate_in_python = nullptr;
@@ -23,11 +23,6 @@ inline bool kernels_serve_backward(const variable_list& gradients, const variabl
   return !at::GradMode::is_enabled() && is_eager() &&
          std::all_of(gradients.begin(), gradients.end(), served) &&
          std::all_of(saved.begin(), saved.end(), served);
-}
-
-// An inference tensor can't be saved, but a copy of it can.
-inline Tensor savable(const Tensor& tensor) {
-  return tensor.is_inference() ? tensor.clone() : tensor;
 }
 
 // The gradients of `arguments` under the plain formula `name`, which gets `constants` and then the

@@ -43,11 +43,10 @@ void bind(py::module_& module, const char* name, Function&& function) {
 void bind_elementwise(py::module_& module, int op) {
   bind(module, kOps[op].signature.name,
        [op](const variable_list& arguments, uint32_t logs, const std::vector<int64_t>& shape,
-            at::ScalarType dtype, int64_t event_dims,
-            const std::optional<at::Generator>& generator) {
+            at::ScalarType dtype, int64_t event_dims, const KeySource& source) {
          const OnDevice on_device(arguments);
          return run_calls(arguments, Call(op, arguments, logs, shape, dtype, event_dims), false,
-                          generator);
+                          source);
        });
 }
 
@@ -70,6 +69,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind(module, "draw_counts", draw_counts);
   bind(module, "counts_of_key", counts_of_key);
   bind(module, "counts_log_prob", counts_log_prob);
+  bind(module, "draw_key",
+       [](const variable_list& arguments, const std::optional<at::Generator>& generator) {
+         const OnDevice on_device(arguments);
+         for (const Tensor& argument : arguments) check_ordinary(argument, true);
+         return draw_key(generator);
+       });
   bind(module, "philox_words", philox_words);
   bind(module, "noise", [](const Tensor& key, const std::vector<int64_t>& shape, bool in_double) {
     const OnDevice on_device(key);

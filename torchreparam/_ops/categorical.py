@@ -67,7 +67,7 @@ def score(rows: Rows, request: int, value: Tensor | None) -> Sequence[Tensor]:
         inside = value.clamp(0, last)  # where the check can't stop the program in time
         named = "the last" if torch.compiler.is_compiling() else last
         require(inside == value, f"value must hold class indices from 0 to {named}")
-        value = inside
+        value = inside  # which is a copy, so backward needs no other
     return categorical(request, value, rows.tensor)
 
 

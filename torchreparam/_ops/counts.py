@@ -13,6 +13,7 @@ from torchreparam._ops.generator import check_generator, source
 from torchreparam._ops.keyed import key_for
 from torchreparam._ops.left_out import by_row
 from torchreparam._ops.rows import Rows, entropy_of
+from torchreparam._ops.saving import savable
 
 MAX_TOTAL = 2**53  # up to here, float64 holds every count
 
@@ -68,7 +69,7 @@ def log_prob(rows: Rows, value: Tensor) -> Tensor:
             *rows, value if value.is_floating_point() else value.double()
         )
     rows.require_no_negative_weight()
-    return counts_log_prob(rows.is_logits, value, rows.tensor)[0]
+    return counts_log_prob(rows.is_logits, savable(value), rows.tensor)[0]
 
 
 def counts_log_prob(is_logits: bool, value: Tensor, parameter: Tensor) -> tuple[Tensor]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torchreparam._ops.fallback import FORMULAS
 from torchreparam._ops.generator import check_generator
 from torchreparam._ops.left_out import MODERATE, Watched, by_element
 from torchreparam._ops.noise import standard_normals
+from torchreparam._ops.saving import savable
 
 
 class Spread(NamedTuple):
@@ -67,13 +69,6 @@ def working_dtype(dtype: torch.dtype, tensors: Sequence[Tensor]) -> torch.dtype:
     return torch.float64 if wide else torch.float32
 
 
-def savable(tensor: Tensor) -> Tensor:
-    """An inference tensor can't be saved for backward, but a copy of it can."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or not tensor.is_inference():
-        return tensor
-    return tensor.clone()
-
-
 OPS: list["Op"] = []
 
 
@@ -82,7 +77,9 @@ class Op:
 
     The formula takes the noise, if the op draws, and then the arguments, all in the working dtype.
     `spreads` are the positions of those that it takes as a `Spread`, and `summed` is the output
-    that is summed over event dimensions.
+    that is summed over event dimensions. `sequel` is as `followed_by` in csrc/math/formula.h. A
+    formula that is `routed` also takes `least`, the smallest stretch of a draw that can carry a
+    gradient.
     """
 
     def __init__(
@@ -92,13 +89,17 @@ class Op:
         spreads: tuple[int, ...],
         draws: bool = False,
         summed: int | None = None,
+        sequel: "Op | None" = None,
+        routed: bool = False,
     ) -> None:
         self.name = formula.__name__
         self.formula = formula
         self.spreads = spreads
         self.draws = draws
         self.summed = summed
-        FORMULAS[self.name] = self.plain
+        self.sequel = sequel
+        self.routed = routed
+        FORMULAS[self.name] = self._alone
         OPS.append(self)
 
     def __call__(
@@ -109,18 +110,43 @@ class Op:
         dtype: torch.dtype,
         event_dims: int = 0,
         generator: torch.Generator | None = None,
+        randomness: Tensor | None = None,
     ) -> Sequence[Tensor]:
         """The outputs, in `dtype` and in the broadcast of `shape` and the arguments' shapes.
 
         The arguments are floating-point, and `logs` has a bit for each that is a `log_scale`.
+        `randomness`, from the method of that name, takes the generator's place.
         """
         if generator is not None:
             check_generator(generator)
+        if randomness is not None and randomness.is_floating_point():
+            return self.plain(logs, shape, dtype, event_dims, savable(randomness), *arguments)
         kernels = kernels_for(*arguments, dims=len(shape))
         if kernels is not None:
-            return getattr(kernels, self.name)(arguments, logs, shape, dtype, event_dims, generator)
+            source = generator if randomness is None else randomness
+            return getattr(kernels, self.name)(arguments, logs, shape, dtype, event_dims, source)
         (noise,) = self._noises([Member(arguments, logs, shape, event_dims)], dtype, generator)
         return self.plain(logs, shape, dtype, event_dims, noise, *arguments)
+
+    def randomness(
+        self,
+        arguments: Sequence[Tensor],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        generator: torch.Generator | None,
+    ) -> Tensor | None:
+        """What a call would take from the generator: a key for the kernels, or else the noise."""
+        check_generator(generator)
+        kernels = kernels_for(*arguments, dims=len(shape))
+        if kernels is not None:
+            return kernels.draw_key(arguments, generator)
+        return self._noises([Member(arguments, 0, shape, 0)], dtype, generator)[0]
+
+    def can_take(
+        self, randomness: Tensor, arguments: Sequence[Tensor], shape: Sequence[int]
+    ) -> bool:
+        """Not a key, if the kernels that it was drawn for are no longer in use."""
+        return randomness.is_floating_point() or bool(kernels_for(*arguments, dims=len(shape)))
 
     def over(
         self, members: Sequence[Member], dtype: torch.dtype, generator: torch.Generator | None
@@ -138,12 +164,10 @@ class Op:
         values, terms = [], []
         noises = self._noises(members, dtype, generator)
         for (arguments, logs, shape, event_dims), noise in zip(members, noises, strict=True):
-            working = working_dtype(dtype, arguments)
-            outputs = self.plain(logs, shape, working, event_dims, noise, *arguments)
+            outputs = self.plain(logs, shape, dtype, event_dims, noise, *arguments, for_total=True)
             if self.summed is not None:
                 terms.append(outputs.pop())
             values += outputs
-        values = [each.to(dtype) for each in values]
         if terms:
             total = torch.stack([*together(terms)]).sum(0)
             values.append(total.to(density_dtype(dtype, total)))
@@ -166,6 +190,25 @@ class Op:
         event_dims: int,
         noise: Tensor | None,
         *arguments: Tensor,
+        for_total: bool = False,
+    ) -> list[Tensor]:
+        """The op in plain torch. For a total, the summed output is left in the working dtype."""
+        constants = logs, shape, dtype, event_dims, noise
+        outputs = self._alone(*constants, *arguments, for_total=for_total)
+        if self.sequel is not None:
+            (zero,) = self.sequel._alone(*constants, *arguments, outputs[0], for_total=for_total)
+            outputs[-1] = outputs[-1] + zero
+        return outputs
+
+    def _alone(
+        self,
+        logs: int,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        event_dims: int,
+        noise: Tensor | None,
+        *arguments: Tensor,
+        for_total: bool = False,
     ) -> list[Tensor]:
         working = working_dtype(dtype, arguments)
         inputs: list[Tensor | Spread] = [] if noise is None else [noise]
@@ -174,14 +217,17 @@ class Op:
             is_spread = position in self.spreads
             inputs.append(Spread(tensor, bool(logs >> position & 1)) if is_spread else tensor)
         outputs = []
-        for position, output in enumerate(by_element(self.formula, inputs)):
+        formula = self.formula
+        if self.routed:  # as `passes_through_draw` in csrc/math/formula.h
+            formula = partial(formula, least=2.0 ** (-10 if dtype == torch.float16 else -40))
+        for position, output in enumerate(by_element(formula, inputs)):
             if output.shape != tuple(shape):
                 # A copy, not a view, so that the result can be edited in place.
                 wider = torch.broadcast_tensors(output, output.new_empty(()).expand(shape))[0]
                 output = output if wider.shape == output.shape else wider.clone()
             if position == self.summed and event_dims > 0:
                 output = output.sum(tuple(range(-event_dims, 0)))
-            if dtype != working:
+            if dtype != working and not (for_total and position == self.summed):
                 output = output.to(
                     density_dtype(dtype, output) if position == self.summed else dtype
                 )

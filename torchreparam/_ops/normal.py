@@ -42,11 +42,28 @@ def normal_sample_and_log_prob(noise: Tensor, loc: Tensor, spread: Spread) -> tu
     return sample, log_density(restandardize(noise, -displacement(loc), spread), spread.log_scale())
 
 
-def normal_path_only(noise: Tensor, loc: Tensor, spread: Spread) -> tuple[Tensor, Tensor]:
+def normal_path_only(
+    noise: Tensor, loc: Tensor, spread: Spread, *, least: float
+) -> tuple[Tensor, Tensor]:
     (sample,) = normal_rsample(noise, loc, spread)
+    passes = passes_through_draw(spread.detach().scale(), least)
     log_scale = spread.log_scale()
-    z = noise * displacement(log_scale).exp() + spread.detach().divide(displacement(loc))
+    stretch, shift = (torch.where(passes, 0.0, displacement(each)) for each in (log_scale, loc))
+    z = noise * stretch.exp() + spread.detach().divide(shift)
     return sample, log_density(z, log_scale.detach())
+
+
+def normal_through_draw(
+    noise: Tensor, loc: Tensor, spread: Spread, sample: Tensor, *, least: float
+) -> tuple[Tensor]:
+    scale = spread.detach().scale()
+    passes = passes_through_draw(scale, least)
+    shift = torch.where(passes, displacement(sample), 0.0) / torch.where(passes, scale, 1.0)
+    return ((shift * -0.5 - noise) * shift,)
+
+
+def passes_through_draw(stretch: Tensor, least: float) -> Tensor:
+    return (stretch >= least) & (stretch < 2.0**40)
 
 
 def normal_entropy(spread: Spread) -> tuple[Tensor]:
@@ -101,5 +118,8 @@ rsample = Op(normal_rsample, spreads=(1,), draws=True)
 log_prob = Op(normal_log_prob, spreads=(2,), summed=0)
 rsample_and_log_prob = Op(normal_rsample_and_log_prob, spreads=(1,), draws=True, summed=1)
 sample_and_log_prob = Op(normal_sample_and_log_prob, spreads=(1,), draws=True, summed=1)
-path_only = Op(normal_path_only, spreads=(1,), draws=True, summed=1)
+_through_draw = Op(normal_through_draw, spreads=(1,), draws=True, summed=0, routed=True)
+path_only = Op(
+    normal_path_only, spreads=(1,), draws=True, summed=1, sequel=_through_draw, routed=True
+)
 entropy = Op(normal_entropy, spreads=(0,), summed=0)

@@ -23,6 +23,8 @@ _CASES = [
 ]
 # Of an argument, by its name in the formula.
 _RANGES = {"low": (-2.0, -1.0), "high": (1.0, 2.0), "scale": (0.4, 0.8), "log_scale": (-1.0, -0.5)}
+# No noise can then saturate a float16 draw, which would send its gradient another way.
+_NARROW = {**_RANGES, "scale": (0.25, 0.35), "log_scale": (-1.35, -1.05)}
 
 
 def check(bench: Bench) -> None:
@@ -100,13 +102,11 @@ def _check_op(
 ) -> None:
     shape = shapes[0]
     logs = sum(1 << position for position in op.spreads) if as_logs else 0
-    arguments = []
-    for position, name in enumerate(list(inspect.signature(op.formula).parameters)[op.draws :]):
+    arguments, ranges = [], _NARROW if op.routed else _RANGES
+    for position, name in enumerate(inspect.getfullargspec(op.formula).args[op.draws :]):
         if position in op.spreads:
             name = "log_scale" if as_logs else "scale"
-        arguments.append(
-            bench.uniform(shapes[position % 2], *_RANGES.get(name, (-0.5, 0.5)), dtype)
-        )
+        arguments.append(bench.uniform(shapes[position % 2], *ranges.get(name, (-0.5, 0.5)), dtype))
 
     noise = None
     if op.draws:
@@ -121,4 +121,12 @@ def _check_op(
     def formula(*given: Tensor) -> Sequence[Tensor]:
         return op.plain(logs, shape, torch.float64, event_dims, noise, *given)
 
-    bench.compare(f"{op.name} in {dtype}", ours, formula, *arguments)
+    # With a sequel, the outputs' gradients meet at the draw and are rounded there. One at a time,
+    # they can't cancel.
+    for part in (slice(None),) if op.sequel is None else (slice(1), slice(1, None)):
+        bench.compare(
+            f"{op.name} in {dtype}",
+            lambda *given, part=part: ours(*given)[part],
+            lambda *given, part=part: formula(*given)[part],
+            *arguments,
+        )
