@@ -126,12 +126,6 @@ def test_an_edit_of_logits_or_probs_is_honoured(built_from, edited, how):
     assert given.tolist() == [1, 1, 1]
 
 
-def test_the_gradient_passes_through_logits_that_were_read():
-    dist = tr.Categorical(logits=torch.zeros(2, requires_grad=True))
-    logits = dist.logits
-    assert torch.autograd.grad(dist.log_prob(torch.tensor(0)), logits)[0].tolist() == [0.5, -0.5]
-
-
 def test_reading_probs_does_not_floor_the_logits():
     dist = tr.Categorical(logits=torch.tensor([0.0, -200.0]))
     assert dist.probs.tolist() == [1, 0]

@@ -201,7 +201,7 @@ def test_tanh_normal_expands_copies_and_pickles():
     value = q.sample((5,))
     assert value.shape == (5, *q.loc.shape) == (5, *q.median.shape) == (5, 4, 2, 3)
     for clone in (copy.deepcopy(q), pickle.loads(pickle.dumps(q))):
-        assert torch.equal(clone.log_prob(value), q.log_prob(value))
+        assert torch.equal(clone.log_prob(value), q.log_prob(value.clone()))
     assert b"torchreparam._" not in pickle.dumps(q)
 
 

@@ -16,24 +16,27 @@ from torchreparam._arguments import (
     check_same_device,
     common_shape,
     floating,
-    gradients_are_off,
 )
+from torchreparam._holding import held_rows, yield_to_module
+from torchreparam._lacking import Lacking
 from torchreparam._ops import categorical as ops
 from torchreparam._ops.generator import source
 from torchreparam._ops.rows import Rows
 from torchreparam._protocol import blank, validate_value
+from torchreparam._row_attributes import RowAttributes
 
 _TorchCategorical = torch.distributions.Categorical
 _EMPTY = torch.Size()
 
 
-class Categorical(_TorchCategorical):
+class Categorical(RowAttributes, _TorchCategorical, Lacking):
     """A drop-in for `torch.distributions.Categorical` that makes no normalised copy.
 
     log p(k) = logits[k] - logsumexp(logits), or log(probs[k] / sum(probs))
 
     A `-inf` logit or a zero weight masks its class. The distribution holds the tensor that it was
-    given, so editing that in place between calls is an error: build a new one instead.
+    given, so editing that in place between calls is an error: build a new one instead. Built with
+    gradients off, it is a snapshot that later optimizer steps leave alone.
 
     >>> logits = torch.zeros(4, 3, requires_grad=True)
     >>> action, log_prob = Categorical(logits=logits).sample_and_log_prob()
@@ -41,13 +44,6 @@ class Categorical(_TorchCategorical):
     (tensor([-1.0986, -1.0986, -1.0986, -1.0986]), True)
     """
 
-    # What the methods compute from. At first it is the caller's tensor, which is not broadcast and
-    # must keep `_version`. Once it is `_public` it is the attribute itself, and may be edited.
-    _rows: Rows
-    _public = False
-    _version: int | None = None
-    # The other one of `logits` and `probs`, once read: the tensor, its version, and the rows'.
-    _other: tuple[Tensor, int | None, int | None] | None = None
     # A subclass has its own `logits` or `probs`, or its own constraints.
     _own_logits = _own_probs = _own_constraints = False
 
@@ -60,6 +56,7 @@ class Categorical(_TorchCategorical):
         if (probs is None) == (logits is None):
             raise ValueError("Either `probs` or `logits` must be specified, but not both.")
         rows = as_rows("probs", probs, False) if logits is None else as_rows("logits", logits, True)
+        rows = Rows(held_rows(rows.tensor), rows.is_logits)
         self._hold(rows, public=False)
         self._batch_shape, self._event_shape = rows.tensor.shape[:-1], _EMPTY
         if self._own_logits or self._own_probs:
@@ -86,6 +83,7 @@ class Categorical(_TorchCategorical):
         cls._own_logits = cls.logits is not Categorical.logits
         cls._own_probs = cls.probs is not Categorical.probs
         cls._own_constraints = cls.arg_constraints is not Categorical.arg_constraints
+        yield_to_module(cls, "logits", "probs")
 
     @property  # type: ignore[override]
     def logits(self) -> Tensor:
@@ -95,6 +93,10 @@ class Categorical(_TorchCategorical):
     def logits(self, logits: Tensor) -> None:
         self._assign(Rows(as_parameter("logits", logits), True))
 
+    @logits.deleter
+    def logits(self) -> None:
+        self._give_up(True)
+
     @property  # type: ignore[override]
     def probs(self) -> Tensor:
         return self._read(False)
@@ -102,6 +104,10 @@ class Categorical(_TorchCategorical):
     @probs.setter
     def probs(self, probs: Tensor) -> None:
         self._assign(Rows(as_parameter("probs", probs), False))
+
+    @probs.deleter
+    def probs(self) -> None:
+        self._give_up(False)
 
     @property
     def _param(self) -> Tensor:
@@ -112,10 +118,6 @@ class Categorical(_TorchCategorical):
         """Code written for torch's class sets this to what it has just assigned."""
 
     @property
-    def param_shape(self) -> torch.Size:
-        return torch.Size((*self._batch_shape, self._num_events))
-
-    @property
     def mode(self) -> Tensor:
         return self._to_batch(self._held().tensor.argmax(-1))
 
@@ -123,7 +125,7 @@ class Categorical(_TorchCategorical):
         new = blank(self, Categorical, _instance)
         tensor, is_logits = self._stored()
         wide = tensor.expand(self.param_shape).expand(*batch_shape, self._num_events)
-        new._hold(Rows(wide if self._public else _as_seen(tensor), is_logits), self._public)
+        new._hold(Rows(wide if self._public else held_rows(tensor), is_logits), self._public)
         for name in ("logits", "probs"):
             if name in self.__dict__:  # a subclass's lazy property
                 setattr(new, name, self.__dict__[name].expand(wide.shape))
@@ -166,7 +168,7 @@ class Categorical(_TorchCategorical):
         return f"{type(self).__name__}({self._rows.name}: {self.param_shape})"
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_rows", "_public", "_version", "_other", "_num_events", "_event_shape")
+        own = (*self._STATE, "_event_shape")
         return _pickling.state_of(self, self._saved_rows(), own)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -183,61 +185,19 @@ class Categorical(_TorchCategorical):
         validate_value(self, value, super()._validate_sample)
 
     def _new(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self._rows.tensor.new(*args, **kwargs)
-
-    def _hold(self, rows: Rows, public: bool) -> None:
-        self._rows, self._public, self._other = rows, public, None
-        self._version = None if public else _version_of(rows.tensor)
-        self._num_events = rows.tensor.shape[-1]
+        return self._stored().tensor.new(*args, **kwargs)
 
     def _assign(self, rows: Rows) -> None:
         self._hold(rows, public=True)
+        if self._given_up:
+            del self._given_up
         self._batch_shape = rows.tensor.shape[:-1]
-
-    def _stored(self) -> Rows:
-        """The rows, after any edit that the caller has made to `logits` or `probs`."""
-        if self._other is not None and _was_edited(self._other[0], self._other[1]):
-            self._hold(Rows(self._other[0], not self._rows.is_logits), public=True)
-        if _was_edited(self._rows.tensor, self._version):
-            raise RuntimeError(
-                f"the {self._rows.name} that this distribution was built from have been modified "
-                "by an inplace operation: build it again, or give it a clone"
-            )
-        return self._rows
 
     def _held(self) -> Rows:
         """What the methods compute from. Its batch shape broadcasts to the distribution's."""
         if self._own_logits:
             return Rows(self.logits, True)
         return Rows(self.probs, False) if self._own_probs else self._stored()
-
-    def _read(self, as_logits: bool) -> Tensor:
-        rows = self._stored()
-        if as_logits != rows.is_logits:
-            if self._other is None or _was_edited(rows.tensor, self._other[2]):
-                other = self._normalized(rows, as_logits)
-                self._other = other, _version_of(other), _version_of(rows.tensor)
-            return self._other[0]
-        if not self._public:
-            other_read = self._other
-            self._hold(Rows(self._normalized(rows, as_logits), as_logits), public=True)
-            if other_read is not None:
-                self._other = other_read[0], other_read[1], _version_of(self._rows.tensor)
-        return self._rows.tensor
-
-    def _normalized(self, rows: Rows, as_logits: bool) -> Tensor:
-        """Made as it would have been in `__init__`, whatever the mode in which it is first read."""
-        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
-            with torch.inference_mode(False):
-                return self._normalized(rows, as_logits)
-        with torch.enable_grad():
-            rows.require_no_negative_weight()
-            tensor = rows.tensor
-            if not torch.compiler.is_compiling() and tensor.is_inference():
-                tensor = tensor.detach().clone()
-            probs, logs = Rows(tensor, rows.is_logits).normalize(rows.working)
-            result = (rows.floored(logs) if as_logits else probs).to(tensor.dtype)
-            return result if result.shape == self.param_shape else result.expand(self.param_shape)
 
     def _to_batch(self, result: Tensor) -> Tensor:
         if result.shape == self._batch_shape:
@@ -333,7 +293,7 @@ def as_parameter(name: str, tensor: Any) -> Tensor:
 
 
 def as_rows(name: str, tensor: Any, is_logits: bool) -> Rows:
-    return Rows(_as_seen(as_parameter(name, tensor)), is_logits)
+    return Rows(as_parameter(name, tensor), is_logits)
 
 
 def rows_for(rows: Rows, shape: torch.Size) -> Rows:
@@ -341,11 +301,6 @@ def rows_for(rows: Rows, shape: torch.Size) -> Rows:
     batch = rows.tensor.shape[:-1]
     tail = shape[len(shape) - len(batch) :]
     return rows if tail == batch else Rows(rows.tensor.expand(*tail, -1), rows.is_logits)
-
-
-def _as_seen(tensor: Tensor) -> Tensor:
-    """Without its gradient if grad mode is off, as a copy that was made now would be."""
-    return tensor.detach() if tensor.requires_grad and gradients_are_off() else tensor
 
 
 def _as_index(value: Tensor) -> Tensor:
@@ -357,11 +312,3 @@ def _as_index(value: Tensor) -> Tensor:
         raise TypeError(f"value must be real, not {value.dtype}")
     # What NaN becomes as an integer depends on the processor.
     return (value.detach().nan_to_num(-1.0) if value.is_floating_point() else value).long()
-
-
-def _version_of(tensor: Tensor) -> int | None:
-    return None if torch.compiler.is_compiling() or tensor.is_inference() else tensor._version
-
-
-def _was_edited(tensor: Tensor, version: int | None) -> bool:
-    return version is not None and not torch.compiler.is_compiling() and tensor._version != version

@@ -6,10 +6,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from torchreparam import _own_draws
 from torchreparam._ops.elementwise import Op
 from torchreparam._protocol import draw_then_score, overrides
 
 EMPTY = torch.Size()
+
+#: What a drawing op takes: its arguments, their `logs`, and the draw's shape and dtype.
+Draw = tuple[Sequence[Tensor], int, torch.Size, torch.dtype]
 
 
 class Fused:
@@ -18,14 +22,15 @@ class Fused:
     #: The class whose methods the kernels stand for, and the module that holds its ops.
     _family: ClassVar[type]
     _ops: Any
+    #: Set by a family whose draws can saturate: what stands for its parameters in their records.
+    _maker: object = None
 
     def sample(
         self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
     ) -> Tensor:
         """A draw that carries no gradient."""
         with torch.no_grad():
-            # no_grad does not stop a forward-mode tangent.
-            return self._draw(self._ops.rsample, sample_shape, generator, 0, True)[0].detach()
+            return self._draw(self._ops.rsample, sample_shape, generator, 0, True)[0]
 
     def rsample(
         self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
@@ -80,10 +85,43 @@ class Fused:
         event_dims: int,
         is_constant: bool,
     ) -> Sequence[Tensor]:
-        raise NotImplementedError
+        arguments, logs, shape, dtype = self._to_draw(sample_shape, is_constant)
+        randomness = None
+        if self._maker is not None and _own_draws.can_remember(*arguments):
+            randomness = op.randomness(arguments, shape, dtype, generator)
+        outputs = op(arguments, logs, shape, dtype, event_dims, generator, randomness)
+        if is_constant and len(outputs) == 1:
+            outputs = [outputs[0].detach()]  # no_grad does not stop a forward-mode tangent
+        if randomness is not None:
+            _own_draws.remember(outputs[0], self._maker, randomness, logs, arguments)
+        return outputs
+
+    def _own_log_prob(self, value: Tensor, event_dims: int) -> tuple[Tensor, Tensor] | None:
+        """If `value` seems to be a draw of this distribution: its log-prob from its noise, and
+        whether the values bear that out."""
+        origin = _own_draws.origin_of(value, self._maker)
+        if origin is None:
+            return None
+        arguments, logs, shape, dtype = self._to_draw(EMPTY, False)
+        fits = value.shape[max(value.dim() - len(shape), 0) :] == shape  # not once it is expanded
+        if not (fits and _own_draws.seems_unchanged(origin, value, logs, arguments)):
+            return None
+        op, given = self._rescoring(value, arguments)
+        if not op.can_take(origin.randomness, given, value.shape):
+            return None
+        again, log_prob = op(given, logs, value.shape, dtype, event_dims, None, origin.randomness)
+        return log_prob, _own_draws.is_unchanged(origin, value, again, arguments)
+
+    def _to_draw(self, sample_shape: Sequence[int], is_constant: bool) -> Draw:
+        raise NotImplementedError("a family says what it draws from")
 
     def _log_prob(self, value: Tensor, event_dims: int) -> Tensor:
-        raise NotImplementedError
+        raise NotImplementedError("a family says how it scores a value")
+
+    def _rescoring(self, draw: Tensor, arguments: Sequence[Tensor]) -> tuple[Op, Sequence[Tensor]]:
+        """The op that gives a draw and its log-prob again, and that op's arguments."""
+        method = "rsample" if draw.requires_grad else "sample"
+        return drawing_op(self._ops, method, False), arguments
 
 
 def drawing_op(ops: Any, method: str, path_only: bool) -> Op:

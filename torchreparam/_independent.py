@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from torchreparam._fused import EMPTY, fuses
+from torchreparam._lacking import Lacking
 from torchreparam._normal import Normal
 from torchreparam._protocol import (
     blank,
@@ -21,7 +22,7 @@ from torchreparam._protocol import (
 _TorchIndependent = torch.distributions.Independent
 
 
-class Independent(_TorchIndependent):
+class Independent(_TorchIndependent, Lacking):
     """A drop-in for `torch.distributions.Independent`.
 
     Over a `Normal` or a `TanhNormal`, log-probs, entropies and KLs are summed inside the kernel, so
@@ -32,6 +33,8 @@ class Independent(_TorchIndependent):
     >>> value.shape, log_prob.shape
     (torch.Size([5, 8, 3]), torch.Size([5, 8]))
     """
+
+    _advice = dict.fromkeys(("cdf", "icdf"), "use that of `base_dist`, which is elementwise")
 
     def __init__(
         self,
@@ -53,6 +56,11 @@ class Independent(_TorchIndependent):
                 f"not {reinterpreted_batch_ndims!r}"
             )
         super().__init__(base_distribution, reinterpreted_batch_ndims, validate_args)
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        """The base distribution's, if it has one."""
+        return self.base_dist.deterministic_sample  # type: ignore[attr-defined]
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Independent":
         return super().expand(batch_shape, blank(self, Independent, _instance))

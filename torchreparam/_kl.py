@@ -18,8 +18,10 @@ from torchreparam._arguments import (
 from torchreparam._independent import Independent, unwrapped
 from torchreparam._normal import Normal
 from torchreparam._ops import kl as ops
+from torchreparam._ops import validate
 from torchreparam._ops.elementwise import Op
 from torchreparam._protocol import sum_events
+from torchreparam._tanh_normal import TanhNormal
 from torchreparam._torch_private import kl_rule, run_while_tracing
 
 #: The KL of these is known to be the rule below. A subclass may have registered its own.
@@ -57,10 +59,31 @@ def _held(normal: td.Normal) -> tuple[Tensor, Tensor, bool]:
 
 
 def _normal_kl(p: td.Normal, q: td.Normal, event_dims: int = 0) -> Tensor:
+    shapes = p.batch_shape + p.event_shape, q.batch_shape + q.event_shape
+    return _kl_over(p, q, *shapes, event_dims)
+
+
+def _tanh_normal_kl(p: TanhNormal, q: TanhNormal, event_dims: int = 0) -> Tensor:
+    """The same map squashes both, which leaves the KL as it was."""
+    message = "the KL of two TanhNormals needs the same low and high in p and q"
+    common_shape(p=p.batch_shape, q=q.batch_shape)
+    for ours, theirs in zip(p._held()[2:4], q._held()[2:4], strict=True):
+        if ours.is_floating_point() and theirs.is_floating_point():
+            coarser = ours.dtype if ours.dtype.itemsize < theirs.dtype.itemsize else theirs.dtype
+            ours, theirs = ours.to(coarser), theirs.to(coarser)
+        if not validate.holds(ours == theirs, message):
+            raise NotImplementedError(
+                f"{message}: estimate it from `p.rsample_and_log_prob` and `q.log_prob`"
+            )
+    return _kl_over(p._unsquashed(), q._unsquashed(), p.batch_shape, q.batch_shape, event_dims)
+
+
+def _kl_over(
+    p: td.Normal, q: td.Normal, shape: torch.Size, q_shape: torch.Size, event_dims: int
+) -> Tensor:
     p_loc, p_spread, p_is_log = _held(p)
     q_loc, q_spread, q_is_log = _held(q)
     arguments: tuple[Tensor, ...] = (p_loc, p_spread, q_loc, q_spread)
-    shape, q_shape = p.batch_shape + p.event_shape, q.batch_shape + q.event_shape
     dtype = p_loc.dtype
     if dtype not in FLOATS or not all(each.dtype == dtype and each.is_cpu for each in arguments):
         named = dict(zip(("p.loc", "p.scale", "q.loc", "q.scale"), arguments, strict=True))
@@ -82,6 +105,8 @@ def independent_kl(p: td.Independent, q: td.Independent) -> Tensor:
         )
     if type(p_base) in PLAIN_NORMALS and type(q_base) in PLAIN_NORMALS:
         return _normal_kl(p_base, q_base, dims)
+    if type(p_base) is type(q_base) is TanhNormal:
+        return _tanh_normal_kl(p_base, q_base, dims)
     return sum_events(divergence(p_base, q_base), dims)
 
 
@@ -92,4 +117,5 @@ def register(ours: type, theirs: type, rule: Callable[[Any, Any], Tensor]) -> No
 
 
 register(Normal, td.Normal, _normal_kl)
+td.register_kl(TanhNormal, TanhNormal)(_tanh_normal_kl)
 register(Independent, td.Independent, independent_kl)

@@ -18,6 +18,7 @@ from torchreparam._arguments import (
     result_dtype,
 )
 from torchreparam._categorical import Categorical, rows_for
+from torchreparam._lacking import Lacking
 from torchreparam._ops import counts as ops
 from torchreparam._ops.devices import density_dtype
 from torchreparam._ops.generator import source
@@ -30,7 +31,7 @@ _EMPTY = torch.Size()
 _BAD_TOTAL = "total_count must be a whole number from 0 to 2**53"
 
 
-class Multinomial(_TorchMultinomial):
+class Multinomial(_TorchMultinomial, Lacking):
     """A drop-in for `torch.distributions.Multinomial`, whose time does not grow with the count.
 
     log p(counts) = log n! + Σ (counts[k] log probs[k] - log counts[k]!), with n = Σ counts[k]

@@ -16,27 +16,31 @@ from torchreparam._arguments import (
     check_same_device,
     common_shape,
     floating,
+    gradients_are_off,
     result_dtype,
 )
-from torchreparam._fused import EMPTY, Fused
+from torchreparam._fused import EMPTY, Draw, Fused
+from torchreparam._holding import broadcast, held_still, yield_to_module
+from torchreparam._lacking import Lacking
 from torchreparam._ops import normal as ops
 from torchreparam._ops import normal_tails, validate
 from torchreparam._ops.devices import together
 from torchreparam._ops.distributed import gathered, is_distributed
-from torchreparam._ops.elementwise import Op, Spread, working_dtype
+from torchreparam._ops.elementwise import Spread, working_dtype
+from torchreparam._ops.saving import savable
 from torchreparam._protocol import blank, validate_value
 
 _TorchNormal = torch.distributions.Normal
 
 
-class Normal(Fused, _TorchNormal):
+class Normal(Fused, _TorchNormal, Lacking):
     """A drop-in for `torch.distributions.Normal`, on fused kernels.
 
     log p(value) = -((value - loc) / scale)² / 2 - log(scale) - log(2π) / 2
 
     Give exactly one of `scale` and `log_scale`. A Normal holds the tensors that it was given and
     caches nothing made from them, so one that is built outside a training loop sees every
-    optimizer step.
+    optimizer step. Built with gradients off, it copies its `log_scale`.
 
     >>> log_std = torch.zeros(3, requires_grad=True)
     >>> q = Normal(torch.zeros(3), log_scale=log_std)
@@ -74,7 +78,11 @@ class Normal(Fused, _TorchNormal):
         shape = loc.shape
         if shape != spread.shape:
             shape = common_shape(**{"loc": shape, name: spread.shape})
-        self._hold(loc, spread, log_scale is not None, shape)
+        is_log = log_scale is not None
+        if gradients_are_off():
+            loc = held_still(loc, False, loc.shape != shape)
+            spread = held_still(spread, is_log, spread.shape != shape)
+        self._hold(loc, spread, is_log, shape)
         self._batch_shape, self._event_shape = shape, EMPTY
         if validate_args is not None:
             self._validate_args = validate_args
@@ -92,6 +100,7 @@ class Normal(Fused, _TorchNormal):
             getattr(cls, name) is not getattr(Normal, name)
             for name in ("arg_constraints", "support", "_validate_sample")
         )
+        yield_to_module(cls, "loc", "scale")
 
     @property
     def loc(self) -> Tensor:
@@ -102,6 +111,10 @@ class Normal(Fused, _TorchNormal):
         (self._loc,) = as_tensors(loc=loc)
         self._fit_batch_shape(self._loc)
 
+    @loc.deleter
+    def loc(self) -> None:
+        del self._loc
+
     @property
     def scale(self) -> Tensor:
         return self._broadcast(self._spread.exp() if self._is_log else self._spread)
@@ -111,12 +124,19 @@ class Normal(Fused, _TorchNormal):
         (self._spread,), self._is_log = as_tensors(scale=scale), False
         self._fit_batch_shape(self._spread)
 
+    @scale.deleter
+    def scale(self) -> None:
+        del self._spread
+
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Normal":
         new = blank(self, Normal, _instance)
         shape = torch.Size(batch_shape)
         # torch's own `expand` says whether the shape fits, and what a size of -1 stands for.
         shape = self.loc.expand(shape).shape
-        new._hold(*self._held(), shape)
+        loc, spread, is_log = self._held()
+        if gradients_are_off():
+            loc, spread = held_still(loc, False, True), held_still(spread, is_log, True)
+        new._hold(loc, spread, is_log, shape)
         Distribution.__init__(new, shape, validate_args=False)
         new._validate_args = self._validate_args
         return new
@@ -150,14 +170,14 @@ class Normal(Fused, _TorchNormal):
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        held = vars(self)  # a subclass may keep its parameters elsewhere, or have an event shape
+        state = vars(self)  # a subclass may keep its parameters elsewhere, or have an event shape
         names = _state_names(self._is_log).items()
-        arguments = {name: held[kept] for name, kept in names if kept in held}
+        arguments = {name: state[kept] for name, kept in names if kept in state}
         own = (
             "_loc",
             "_spread",
             "_is_log",
-            *([] if held.get("_event_shape") else ["_event_shape"]),
+            *([] if state.get("_event_shape") else ["_event_shape"]),
         )
         return _pickling.state_of(self, arguments, own)
 
@@ -166,8 +186,8 @@ class Normal(Fused, _TorchNormal):
             vars(self).update(state)
             return
         is_log = "log_scale" in state
-        held = {kept: state[name] for name, kept in _state_names(is_log).items() if name in state}
-        vars(self).update(held, _is_log=is_log, _event_shape=EMPTY)
+        own = {kept: state[name] for name, kept in _state_names(is_log).items() if name in state}
+        vars(self).update(own, _is_log=is_log, _event_shape=EMPTY)
         _pickling.restore(self, "Normal", state)
 
     def _held(self) -> tuple[Tensor, Tensor, bool]:
@@ -192,7 +212,7 @@ class Normal(Fused, _TorchNormal):
 
     def _broadcast(self, parameter: Tensor) -> Tensor:
         shape = self._shape() if hasattr(self, "_batch_shape") else parameter.shape
-        return parameter if parameter.shape == shape else parameter.expand(shape)
+        return broadcast(parameter, shape)
 
     def _fit_batch_shape(self, assigned: Tensor) -> None:
         if not hasattr(self, "_batch_shape") or self._event_shape:
@@ -240,14 +260,7 @@ class Normal(Fused, _TorchNormal):
                 floating("scale", spread, torch.float32), "sample expects all of scale to be >= 0.0"
             )
 
-    def _draw(
-        self,
-        op: Op,
-        sample_shape: Sequence[int],
-        generator: torch.Generator | None,
-        event_dims: int,
-        is_constant: bool,
-    ) -> Sequence[Tensor]:
+    def _to_draw(self, sample_shape: Sequence[int], is_constant: bool) -> Draw:
         if is_constant:
             self._check_scale_for_sample()
         loc, spread, is_log = self._held()
@@ -260,7 +273,7 @@ class Normal(Fused, _TorchNormal):
             counts = bool(self._batch_shape or not shape) and not is_constant
             dtype = result_dtype((dtype, True), (spread.dtype, counts))
             loc, spread = floating("loc", loc, dtype), floating("scale", spread, dtype)
-        return op((loc, spread), is_log << 1, shape, dtype, event_dims, generator)
+        return (loc, spread), is_log << 1, shape, dtype
 
     def _log_prob(self, value: Tensor, event_dims: int) -> Tensor:
         if self._validate_args:
@@ -297,6 +310,7 @@ class Normal(Fused, _TorchNormal):
         arguments, is_log, dtype = self._with_value(value)
         working = normal_tails.precision(arguments)
         value, loc, spread = (each.to(working) for each in together(arguments))
+        spread = savable(spread)
         return gathered(formula, value, self._broadcast(loc), Spread(spread, is_log)).to(dtype)
 
 
