@@ -18,10 +18,7 @@ from torch.testing import assert_close
 
 import torchreparam as tr
 
-pytestmark = [
-    pytest.mark.usefixtures("backend"),
-    pytest.mark.parametrize("backend", ["torch"], indirect=True),
-]
+pytestmark = pytest.mark.usefixtures("backend")
 INF, NAN = math.inf, math.nan
 KEPT, CLASSES = 2, 3
 REALS = [NAN, INF, -INF, 0.0, -1.0, 1.0, 7.0, 1e20, -1e30, 3e38, 1e-40, 200.0, -200.0]

@@ -60,6 +60,24 @@ def test_any_earlier_draw_scores_as_the_fused_method(method, dtype, form, learns
     assert_close(*(torch.autograd.grad(each.sum(), inputs) for each in (found, right)))
 
 
+@pytest.mark.parametrize("method", ["sample", "rsample"])
+@pytest.mark.parametrize("is_joint", [False, True])
+def test_a_module_knows_its_draws_until_it_steps(method, is_joint):
+    member = tr.nn.Distribution(tr.TanhNormal, loc=[12.0, 15.0], scale=0.3)
+    module = tr.nn.Joint([member]) if is_joint else member
+    torch.manual_seed(1)
+    _, right = getattr(module, f"{method}_and_log_prob")((7,))
+    torch.manual_seed(1)
+    value = getattr(module, method)((7,))
+    found = module.log_prob(value)
+    assert_close(found, right)
+    inputs = list(module.parameters())
+    assert_close(*(torch.autograd.grad(each.sum(), inputs) for each in (found, right)))
+    member.raw.scale.data += 0.1
+    copied = [value[0].clone()] if is_joint else value.clone()
+    assert_close(module.log_prob(value), module.log_prob(copied))
+
+
 def test_a_draw_has_its_own_derivatives_too():
     loc, scale = leaves([0.2, -0.5, 1.5], [0.5, 1.0, 0.3], dtype=torch.float64)
 

@@ -34,7 +34,7 @@ class Independent(_TorchIndependent, Lacking):
     (torch.Size([5, 8, 3]), torch.Size([5, 8]))
     """
 
-    _advice = dict.fromkeys(("cdf", "icdf"), "use that of `base_dist`, which is elementwise")
+    _instead = dict.fromkeys(("cdf", "icdf"), "use that of `base_dist`, which is elementwise")
 
     def __init__(
         self,

@@ -1,55 +1,66 @@
-"""Errors that say what to use, for the methods that a family does not have."""
+"""What to use in place of a method that a family lacks. torch's own error for that is empty."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch.distributions import Distribution
 
-_ESTIMATE = "estimate it from draws of `sample`"
-_ADVICE = {
-    "rsample": "use `sample_and_log_prob`, and `torchreparam.reinforce` for the gradient",
-    "entropy": "estimate it as minus the mean log-prob of `sample_and_log_prob`",
-    "enumerate_support": "average over draws of `sample`",
-    "cdf": _ESTIMATE,
-    "icdf": _ESTIMATE,
-    "mean": _ESTIMATE,
-    "variance": _ESTIMATE,
-    "mode": "take the likeliest of some draws of `sample_and_log_prob`",
+_SCORE_FUNCTION = "use sample_and_log_prob and torchreparam.reinforce"
+_INSTEAD = {
+    "rsample": _SCORE_FUNCTION,
+    "rsample_and_log_prob": _SCORE_FUNCTION,
+    "entropy": "estimate it as `-log_prob(sample((n,))).mean(0)`",
+    "perplexity": "estimate it as `(-log_prob(sample((n,))).mean(0)).exp()`",
+    "cdf": "estimate it as `(sample((n,)) <= value).float().mean(0)`",
+    "icdf": "estimate it as `sample((n,)).quantile(value, 0)`",
+    "mean": "estimate it as `sample((n,)).float().mean(0)`",
+    "variance": "estimate it as `sample((n,)).float().var(0)`",
+    "stddev": "estimate it as `sample((n,)).float().std(0)`",
+    "mode": "take the draw with the highest log_prob, or maximise log_prob",
+    "enumerate_support": "average over draws from sample",
 }
+_OTHERWISE = "define it in a subclass, or use a family that has it"
 
 
-def lack(family: type, name: str) -> NotImplementedError:
-    """The error for a method or a property of this family that has raised one with no words."""
-    advice = getattr(family, "_advice", {}).get(name) or _ADVICE.get(name, "use another family")
-    return NotImplementedError(f"{family.__name__} has no {name}: {advice}")
+def lacks(family: type, name: str) -> str:
+    advice = getattr(family, "_instead", {}).get(name) or _INSTEAD.get(name, _OTHERWISE)
+    return f"{family.__name__} has no {name}: {advice}"
+
+
+def advising(distribution: Any, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function that uses the distribution's attribute of that name."""
+    try:
+        return function(*arguments)
+    except NotImplementedError as error:
+        if error.args and name != "mode":  # torch's error for a mode has words, but no advice.
+            raise
+        raise NotImplementedError(lacks(type(distribution), name)) from None
 
 
 class Lacking(Distribution):
     """The last base of each of our classes, so that it is reached only for what they lack."""
 
     #: By a method's name, what a family has to say in place of the usual advice.
-    _advice: dict[str, str] = {}
+    _instead: dict[str, str] = {}
+
+    def rsample(self, *arguments: Any, **options: Any) -> Any:
+        if not self.has_rsample and options:  # torch's would complain of a `generator` instead
+            raise NotImplementedError(lacks(type(self), "rsample"))
+        return _inherited("rsample")(self, *arguments, **options)
 
 
-def _explained(name: str) -> Callable[..., Any] | property:
-    is_property = isinstance(getattr(Distribution, name), property)
+def _inherited(name: str, is_property: bool = False) -> Callable[..., Any]:
+    """A subclass's later base may have it after all."""
 
-    def explained(self: Lacking, *arguments: Any, **options: Any) -> Any:
-        try:
-            found = getattr(super(Lacking, self), name)  # a subclass's later base may have it
-            return found if is_property else found(*arguments, **options)
-        except NotImplementedError as error:
-            if str(error):
-                raise
-            raise lack(type(self), name) from None
-        except TypeError:
-            if name == "rsample" and not self.has_rsample:  # torch's takes no `generator`
-                raise lack(type(self), name) from None
-            raise
+    def method(self: Lacking, *arguments: Any, **options: Any) -> Any:
+        found = advising(self, name, getattr, super(Lacking, self), name)
+        return found if is_property else advising(self, name, partial(found, *arguments, **options))
 
-    explained.__name__ = name
-    return property(explained) if is_property else explained
+    return method
 
 
-for _name in _ADVICE:
-    setattr(Lacking, _name, _explained(_name))
+for _name in ("entropy", "cdf", "icdf", "enumerate_support"):
+    setattr(Lacking, _name, _inherited(_name))
+for _name in ("mean", "mode", "variance"):
+    setattr(Lacking, _name, property(_inherited(_name, is_property=True)))

@@ -17,6 +17,7 @@ from torchreparam._torch_private import is_in_transform, version_of
 
 
 class Origin(NamedTuple):
+    #: The end of either takes the record away, before another object can get the draw's id.
     draw: weakref.ref[Tensor]
     maker: weakref.ref[Any]
     #: The key of the kernels' noise, or plain torch's noise itself.
@@ -57,10 +58,21 @@ def remember(
     )
 
 
+def is_remembered(value: Tensor) -> bool:
+    return can_remember(value) and id(value) in _origins
+
+
+def made_for(owner: object, distribution: Any) -> Any:
+    """Has the distribution count as its own the draws of any other that was made for this owner."""
+    if getattr(distribution, "_maker", None) is not None and not is_recorded():
+        vars(distribution)["_maker"] = owner  # past nn.Module's hook, if it is one
+    return distribution
+
+
 def origin_of(value: Tensor, maker: object) -> Origin | None:
     """The record of a value that `maker` drew."""
     origin = _origins.get(id(value)) if can_remember(value) else None
-    return origin if origin and origin.draw() is value and origin.maker() is maker else None
+    return origin if origin and origin.maker() is maker else None
 
 
 def seems_unchanged(origin: Origin, value: Tensor, logs: int, arguments: Sequence[Tensor]) -> bool:

@@ -72,7 +72,7 @@ class TanhNormal(Fused, Lacking):
     has_rsample = True
     _ops = ops
     _given_up: frozenset[str] = frozenset()
-    _advice = {
+    _instead = {
         "mean": "estimate it from draws, or use `median` for a deterministic action",
         "mode": "use `median` for a deterministic action",
         "entropy": "estimate it as minus the mean log-prob of `rsample_and_log_prob`",

@@ -112,7 +112,7 @@ def version_of(tensor: Tensor) -> int | None:
     if not torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return tensor._version
     # Under vmap, an edit counts on the tensor inside alone.
-    return tensor._version + (version_of(torch._C._functorch.get_unwrapped(tensor)) or 0)
+    return sum(each._version for each in layers(tensor) if not each.is_inference())
 
 
 def is_watched(tensor: Tensor) -> bool:

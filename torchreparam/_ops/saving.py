@@ -39,7 +39,7 @@ def is_part(tensor: Tensor) -> bool:
 
 def copy_of(tensor: Tensor) -> Tensor:
     """A dimension that is expanded stays so."""
-    if is_recorded() or 0 not in tensor.stride():
+    if is_recorded() or tensor.layout != torch.strided or 0 not in tensor.stride():
         return tensor.clone()
     distinct = tuple(slice(None if stride else 1) for stride in tensor.stride())
     return tensor[distinct].clone().expand(tensor.shape)

@@ -12,9 +12,10 @@ from torch import distributions as td
 
 from torchreparam._arguments import gradients_are_off
 from torchreparam._fused import EMPTY
+from torchreparam._lacking import advising
+from torchreparam._own_draws import made_for
 from torchreparam._protocol import draw, draw_and_score, draw_then_score, overrides
 from torchreparam.nn import _arguments
-from torchreparam.nn._advice import advising
 from torchreparam.nn._domains import LOGITS, are_class_logits, domain_of
 from torchreparam.nn._snapshot import can_look_inside, snapshot
 from torchreparam.nn._stored import CALLED, FIXED, GIVEN, LEARNED, PASSED, Stored
@@ -97,7 +98,7 @@ class Distribution(Stored):
         return snapshot(super().__call__(*arguments, **options))
 
     def forward(self) -> td.Distribution:
-        return self._family(**{name: self._value(name) for name in self._sources})
+        return made_for(self, self._family(**{name: self._value(name) for name in self._sources}))
 
     def sample(
         self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None

@@ -9,13 +9,14 @@ from torch import distributions as td
 
 from torchreparam._arguments import as_shape, gradients_are_off
 from torchreparam._fused import EMPTY, drawing_op
+from torchreparam._lacking import lacks
 from torchreparam._ops import normal as ops
 from torchreparam._ops import validate
 from torchreparam._ops.elementwise import Member
+from torchreparam._own_draws import is_remembered
 from torchreparam._pickling import check_format
 from torchreparam._protocol import draw, draw_and_score, sum_events
 from torchreparam.nn import _learned
-from torchreparam.nn._advice import lacks
 from torchreparam.nn._distribution import Distribution
 from torchreparam.nn._members import (
     Calls,
@@ -121,7 +122,10 @@ class Joint(torch.nn.Module):
     ) -> Values:
         with torch.no_grad():
             values, _ = self._draw("sample", False, sample_shape, generator, False)
-        return self._contained({key: value.detach() for key, value in values.items()})
+        # no_grad does not stop a forward-mode tangent. A draw that is remembered has been detached.
+        return self._contained(
+            {key: each if is_remembered(each) else each.detach() for key, each in values.items()}
+        )
 
     def rsample(
         self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None

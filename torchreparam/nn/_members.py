@@ -12,11 +12,11 @@ from torchreparam._arguments import FLOATS, common_shape
 from torchreparam._fused import fuses
 from torchreparam._independent import Independent, unwrapped
 from torchreparam._kl import PLAIN_NORMALS
+from torchreparam._lacking import advising
 from torchreparam._ops.devices import together
 from torchreparam._ops.elementwise import Member, Op
 from torchreparam._protocol import overrides
 from torchreparam.nn import _families
-from torchreparam.nn._advice import advising
 from torchreparam.nn._distribution import Distribution, live
 
 _METHODS = (

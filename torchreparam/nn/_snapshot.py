@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
+from torchreparam._ops.saving import copy_of
+
 _HOLDERS = (td.Distribution, td.Transform, torch.nn.Module)
 _INVERSE = type(td.ExpTransform().inv)
 _IS_OLD_DYNAMO = torch.__version__ < "2.12"
@@ -41,7 +43,7 @@ def _copy(held: Any, seen: dict[int, tuple[Any, Any]] | None) -> Any:
         return held
     if seen is not None and id(held) in seen:
         return seen[id(held)][1]
-    twin = _clone(held) if isinstance(held, Tensor) else object.__new__(kind)
+    twin = copy_of(held) if isinstance(held, Tensor) else object.__new__(kind)
     if seen is not None:
         seen[id(held)] = held, twin
     if isinstance(held, Tensor):
@@ -61,11 +63,3 @@ def _copy(held: Any, seen: dict[int, tuple[Any, Any]] | None) -> Any:
 def _state_of(held: Any) -> Any:
     """Python 3.10 has no default `__getstate__`."""
     return held.__getstate__() if hasattr(held, "__getstate__") else vars(held)
-
-
-def _clone(tensor: Tensor) -> Tensor:
-    """What was broadcast is copied once, and broadcast again."""
-    if torch.compiler.is_compiling() or tensor.layout != torch.strided or all(tensor.stride()):
-        return tensor.clone()
-    once = tuple(slice(None if stride else 1) for stride in tensor.stride())
-    return tensor[once].clone().expand(tensor.shape)
