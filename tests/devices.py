@@ -26,6 +26,7 @@ FILES = {
     "test_normal_edges.py",
     "test_objectives.py",
     "test_ops.py",
+    "test_unused_rows.py",
 }
 MARKERS = [
     "cpu_only: it is about the CPU's threads or tensors",

@@ -135,7 +135,10 @@ uint32_t differentiate_counts(const CountScore& job, const double* upstream, voi
   for (int64_t row = begin, waiting = 0; row < end; ++row) {
     if (wide.read(job.rows, row) == kNegativeWeight) return kNegativeWeight;
     for (int64_t k = 0; k < classes; k += kLanes<Doubles>) store(&hits[k], Doubles{});
+    bool used = false;
     for (int64_t position = row; position < job.counts.count; position += job.rows.count) {
+      if (upstream[position] == 0) continue;  // counts that are left out of the loss may be NaN
+      used = true;
       Row<double, math::Weights>(job.counts, position).copy(counts.data());
       for (int64_t k = 0; k < classes; k += kLanes<Doubles>) {
         const Doubles count = load<Doubles>(&counts[k]);
@@ -148,7 +151,7 @@ uint32_t differentiate_counts(const CountScore& job, const double* upstream, voi
     }
     const auto terms =
         math::log_prob_terms(splat<Doubles>(wide.mass.reference), splat<Doubles>(wide.mass.total),
-                             splat<Doubles>(std::reduce(hits.begin(), hits.end())));
+                             splat<Doubles>(std::reduce(hits.begin(), hits.end())), used);
     for (int64_t k = 0; k < classes; k += kLanes<Doubles>) {
       store(&found[waiting + k],
             Form::gradient(load<Doubles>(&wide.entries[k]), load<Doubles>(&wide.weights[k]),

@@ -158,9 +158,11 @@ void differentiate_rows(const RowGradient& job, int64_t begin, int64_t end, Faul
     few.clear();
     table.assign(draws > kFewDraws ? classes : 0, 0);
     double of_log_probs = 0;
+    bool uses_log_prob = false;
     for (int64_t draw = 0; draw < draws; ++draw) {
       const int64_t position = job.picks.position(r, draw), index = job.picks.index[position];
       const T gradient = static_cast<const T*>(job.of_log_prob)[position];
+      uses_log_prob |= gradient != 0;
       if (index < 0 || index >= classes) {
         faults |= kNoSuchClass;
       } else if (Form::kIsLogits || is_above_floor<Form>(row[index], mass, job.rows.floor)) {
@@ -169,7 +171,7 @@ void differentiate_rows(const RowGradient& job, int64_t begin, int64_t end, Faul
       }
     }
     const double of_entropy = job.of_entropy ? static_cast<const T*>(job.of_entropy)[r] : 0;
-    const auto terms = math::row_terms<Vector<T>>(mass, of_log_probs, of_entropy);
+    const auto terms = math::row_terms<Vector<T>>(mass, of_log_probs, of_entropy, uses_log_prob);
     share(row.tiles(), kRowGrain / kTile, [&](int64_t first_tile, int64_t end_tile) {
       alignas(64) T hits[kTile];
       for (int64_t tile = first_tile; tile < end_tile; ++tile) {

@@ -58,6 +58,7 @@ void differentiate_panel(const RowGradient& job, int64_t first, int rows, const 
   constexpr int kRows = kLanes<V>;
   const int classes = job.rows.classes();
   T of_log_probs[kRows] = {}, of_entropy[kRows] = {}, inverse[kRows], log[kRows], entropy[kRows];
+  T uses_log_prob[kRows] = {};
   alignas(64) T hits[kShortClasses][kRows];
   std::fill_n(hits[0], classes * kRows, 0);
   Panel<T, Form> panel(tile, rows, classes, job.of_entropy, faults);
@@ -68,6 +69,7 @@ void differentiate_panel(const RowGradient& job, int64_t first, int rows, const 
       const uint64_t k = job.picks.index[position];
       const T gradient = static_cast<const T*>(job.of_log_prob)[position];
       const Mass mass{panel.reference[lane], panel.total[lane], 0};
+      uses_log_prob[lane] += std::abs(gradient);
       if (k >= uint64_t(classes)) {
         faults |= kNoSuchClass;
       } else if (is_above_floor<Form>(tile[lane * classes + k], mass, job.rows.floor)) {
@@ -82,9 +84,10 @@ void differentiate_panel(const RowGradient& job, int64_t first, int rows, const 
     log[lane] = panel.log_total[lane];
     entropy[lane] = panel.entropy[lane];
   }
+  const V used = load<V>(uses_log_prob) + math::abs(load<V>(of_entropy));
   const math::RowTerms<V> terms{
-      load<V>(panel.reference), load<V>(inverse),      load<V>(log),
-      load<V>(entropy),         load<V>(of_log_probs), load<V>(of_entropy)};
+      load<V>(panel.reference), load<V>(inverse),    load<V>(log), load<V>(entropy),
+      load<V>(of_log_probs),    load<V>(of_entropy), used};
   for (int k = 0; k < classes; ++k) {
     const V gradient =
         Form::gradient(panel.entries[k], load<V>(panel.weights[k]), load<V>(hits[k]), terms);

@@ -102,8 +102,12 @@ void differentiate_counts(const Weighed<Form> input, const Table counts, const d
   double* const each = of_draws.data();
   double* const hits = draws == 1 ? each : of_classes.data();
   for_each(counts.count * classes, [=] __device__(int64_t i) {
-    each[i] = counts[i / classes].at<double>(i % classes) * upstream[i / classes];
+    const double slope = upstream[i / classes];
+    each[i] = math::zero_unless_used(slope, counts[i / classes].at<double>(i % classes) * slope);
   });
+  const Scratch<int> flags(rows);
+  int* const used = flags.data();
+  find_used({nullptr, draws, rows, 1, false}, rows, upstream, used);
   if (draws > 1) add_up(each, draws, rows * classes, Along::kColumns, hits);
   for_each_team(rows, lanes_for(classes / 2), [=] __device__(const Team& team, int64_t row) {
     const Mass mass = input.masses[row];
@@ -114,7 +118,7 @@ void differentiate_counts(const Weighed<Form> input, const Table counts, const d
     double sum = 0;
     for (int64_t k = team.lane; k < classes; k += team.lanes)
       sum += hits_of(k, input.entry(row, k));
-    const auto terms = math::row_terms<double>(mass, team.reduce(sum), 0);
+    const auto terms = math::row_terms<double>(mass, team.reduce(sum), 0, used[row]);
     for (int64_t k = team.lane; team.live && k < classes; k += team.lanes) {
       const double entry = input.entry(row, k);
       write(gradient, input.rows.first.dtype, row * classes + k,

@@ -37,9 +37,14 @@ struct Gradient {
     return {index, counts ? of_log_prob[position] : 0};
   }
 
-  TR_DEVICE Terms terms_of(int64_t row, double of_log_probs) const {
-    for (int64_t draw = 0; draw < picks.draws; ++draw) of_log_probs += hit(row, draw).gradient;
-    return math::row_terms<T>(masses[row], of_log_probs, of_entropy ? of_entropy[row] : 0);
+  TR_DEVICE Terms terms_of(int64_t row, double of_log_probs = 0, bool uses_log_prob = false) const {
+    for (int64_t draw = 0; draw < picks.draws; ++draw) {
+      const double own = hit(row, draw).gradient;
+      of_log_probs += own;
+      uses_log_prob |= own != 0;
+    }
+    return math::row_terms<T>(masses[row], of_log_probs, of_entropy ? of_entropy[row] : 0,
+                              uses_log_prob);
   }
 
   static TR_DEVICE T of_class(T entry, T hits, const Terms& terms) {
@@ -56,7 +61,7 @@ void write_gradient(const Gradient<T, Form> job) {
                   const Span span = job.rows.any_span(team, job.rows.parts.split(row));
                   if (!team.live || span.first >= job.rows.classes()) return;
                   Chunk<T> chunk = job.rows[row].template entries<T, Form>(span), hits{};
-                  const math::RowTerms<T> terms = job.terms ? job.terms[row] : job.terms_of(row, 0);
+                  const math::RowTerms<T> terms = job.terms ? job.terms[row] : job.terms_of(row);
                   for (int draw = 0; draw < job.picks.draws; ++draw) {
                     const int64_t index = job.picks.index[job.picks.position(row, draw)];
                     if (index < span.first || index > span[kChunk - 1]) continue;
@@ -71,11 +76,13 @@ void write_gradient(const Gradient<T, Form> job) {
                 });
 }
 
-// `others` holds each row's upstream gradient from draws that the job does not list, or is null.
+// `others` holds each row's upstream gradient from draws that the job does not list, and `used`
+// whether any of those is not 0. Both are null if there are no such draws.
 template <class T, class Form>
-void find_terms(const Gradient<T, Form> job, const double* others, math::RowTerms<T>* terms) {
+void find_terms(const Gradient<T, Form> job, const double* others, const int* used,
+                math::RowTerms<T>* terms) {
   for_each(job.rows.count, [=] __device__(int64_t row) {
-    terms[row] = job.terms_of(row, others ? others[row] : 0);
+    terms[row] = others ? job.terms_of(row, others[row], used[row]) : job.terms_of(row);
   });
 }
 
@@ -108,6 +115,7 @@ void differentiate_many(const Gradient<T, Form> job) {
   const int64_t rows = job.rows.count, draws = job.picks.draws;
   const Scratch<Hit> listed(rows * draws), spare(rows * draws);
   const Scratch<double> upstream(rows * draws), totals(rows);
+  const Scratch<int> used(rows);
   const Scratch<math::RowTerms<T>> terms(rows);
   Hit* const hits = listed.data();
   double* const gradients = upstream.data();
@@ -117,10 +125,11 @@ void differentiate_many(const Gradient<T, Form> job) {
     gradients[i] = hit.gradient;
   });
   add_up(gradients, rows, draws, Along::kRows, totals.data());
+  find_used({nullptr, draws, 1, draws, false}, rows, gradients, used.data());
   Gradient<T, Form> unhit = job;
   unhit.picks.draws = 0;
   unhit.terms = terms.data();
-  find_terms(unhit, totals.data(), terms.data());
+  find_terms(unhit, totals.data(), used.data(), terms.data());
   write_gradient(unhit);
 
   const Runs<Hit> sorted = sort_rows<Hit>({hits, rows, draws, 1}, draws, spare.data());
@@ -149,12 +158,20 @@ void differentiate(const RowGradient& given) {
   if (job.picks.draws > kFewDraws) return differentiate_many(job);
   // A row's terms take logs in double, which only a few threads can afford to repeat.
   const Scratch<math::RowTerms<T>> terms(job.rows.lanes > 4 ? job.rows.count : 0);
-  if (terms.data()) find_terms(job, nullptr, terms.data());
+  if (terms.data()) find_terms(job, nullptr, nullptr, terms.data());
   job.terms = terms.data();
   write_gradient(job);
 }
 
 }  // namespace
+
+void find_used(const Picks picks, int64_t rows, const double* upstream, int* used) {
+  for_each(rows, [=] __device__(int64_t row) { used[row] = 0; });
+  for_each(rows * picks.draws, [=] __device__(int64_t position) {
+    // Any number of threads may store it, for they agree.
+    if (upstream[position] != 0) used[row_at(picks, rows, position)] = 1;
+  });
+}
 
 void write_gradient_of_terms(const Rows& rows, const void* terms, void* gradient) {
   with_types(rows, [&](auto real, auto form) {

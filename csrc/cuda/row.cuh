@@ -201,6 +201,9 @@ TR_DEVICE Mass weigh(const Team& team, Chunk<T>& entries, bool with_moment, Watc
 // Each row's mass, without its moment.
 void find_masses(const Rows& rows, bool in_double, Watch watch, Mass* masses);
 
+// Sets each row's flag to whether any of its draws has an upstream gradient other than 0.
+void find_used(Picks picks, int64_t rows, const double* upstream, int* used);
+
 // The dense gradient of rows that no draw has hit, from each row's math::RowTerms.
 void write_gradient_of_terms(const Rows& rows, const void* terms, void* gradient);
 

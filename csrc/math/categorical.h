@@ -24,7 +24,15 @@ struct RowTerms {
   V reference, inverse_total, log_total, entropy;
   V of_log_probs;  // the upstream gradient, summed over the row's draws
   V of_entropy;
+  V used;  // 0 only if every upstream gradient of the row is 0, which their sum can't tell
 };
+
+// What is left out of the loss has a gradient of 0. That holds too for a row with no mass, NaN or
+// +inf, whose terms would turn a product with 0 into NaN.
+template <class V>
+TR_INLINE V zero_unless_used(V used, V gradient) {
+  return select(used != 0, gradient, 0);
+}
 
 struct Logits {
   static constexpr bool kIsLogits = true;
@@ -55,7 +63,8 @@ struct Logits {
   static TR_INLINE V gradient(V logit, V weight, V hits, const RowTerms<V>& row) {
     const V surprise = bounded_log_weight(logit, row.reference) - row.log_total + row.entropy;
     const V prob = weight * row.inverse_total;
-    return fma(prob, -fma(surprise, row.of_entropy, row.of_log_probs), hits);
+    const V slope = -fma(surprise, row.of_entropy, row.of_log_probs);
+    return zero_unless_used(row.used, fma(prob, slope, hits));
   }
 };
 
@@ -84,13 +93,13 @@ struct Weights {
   // `hits` leaves out the draws whose log-prob is the floor, which is a constant.
   template <class V>
   static TR_INLINE V gradient(V /*given*/, V weight, V hits, const RowTerms<V>& row) {
-    const V prob = weight * row.inverse_total, floored = larger(prob, splat<V>(kRarest<V>));
+    const V prob = weight * row.inverse_total, floored = at_least(prob, kRarest<V>);
     V slope = hits / floored - row.of_log_probs;
     if (any(row.of_entropy != 0)) {
       const V own = select(prob < kRarest<V>, splat<V>(1), 0) - log_of_normal(floored);
       slope = fma(own - row.entropy, row.of_entropy, slope);
     }
-    return slope * row.inverse_total / row.reference;
+    return zero_unless_used(row.used, slope * row.inverse_total / row.reference);
   }
 };
 
@@ -113,17 +122,25 @@ TR_INLINE V entropy(const Mass<V>& mass, V log_total) {
   return log_total - mass.moment / mass.total;
 }
 
+// `uses_log_prob` is whether any of the row's log-probs has an upstream gradient other than 0.
 template <class V>
-TR_INLINE RowTerms<V> row_terms(const Mass<double>& mass, double of_log_probs, double of_entropy) {
+TR_INLINE RowTerms<V> row_terms(const Mass<double>& mass, double of_log_probs, double of_entropy,
+                                bool uses_log_prob = true) {
   const double log_sum = log_total(mass);
-  return {splat<V>(mass.reference),         splat<V>(1 / mass.total), splat<V>(log_sum),
-          splat<V>(entropy(mass, log_sum)), splat<V>(of_log_probs),   splat<V>(of_entropy)};
+  const bool used = uses_log_prob || of_entropy != 0;
+  return {splat<V>(mass.reference),
+          splat<V>(1 / mass.total),
+          splat<V>(log_sum),
+          splat<V>(entropy(mass, log_sum)),
+          splat<V>(of_log_probs),
+          splat<V>(of_entropy),
+          splat<V>(used)};
 }
 
 // The same where the entropy has no gradient, which saves a logarithm.
 template <class V>
-TR_INLINE RowTerms<V> log_prob_terms(V reference, V total, V of_log_probs) {
-  return {reference, 1 / total, V{}, V{}, of_log_probs, V{}};
+TR_INLINE RowTerms<V> log_prob_terms(V reference, V total, V of_log_probs, bool used = true) {
+  return {reference, 1 / total, V{}, V{}, of_log_probs, V{}, splat<V>(used)};
 }
 
 // Whether a draw's log-prob is above the floor, and so has a gradient.

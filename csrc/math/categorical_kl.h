@@ -43,16 +43,16 @@ struct ClassPair {
 
   TR_INLINE V gradient_of_p(V prob, V log_ratio, V kl, V upstream) const {
     const V excess = select(kl == kInfinity<V>, V{}, log_ratio - kl);
-    if (P::kIsLogits) return prob * excess * upstream;
+    if (P::kIsLogits) return zero_unless_used(upstream, prob * excess * upstream);
     const V own = excess - select(prob < kRarest<V>, splat<V>(1), 0);
-    return own * slope(kl, upstream) * p.inverse_total / p.reference;
+    return zero_unless_used(upstream, own * slope(kl, upstream) * p.inverse_total / p.reference);
   }
 
   // That of a log-prob under q, with -p for the upstream gradient of each class.
   TR_INLINE V gradient_of_q(V prob, V q_entry, V q_weight, V kl, V all_unfloored,
                             V upstream) const {
     const V factor = -slope(kl, upstream), sum = Q::kIsLogits ? factor : factor * all_unfloored;
-    const RowTerms<V> row{q.reference, q.inverse_total, V{}, V{}, sum, V{}};
+    const RowTerms<V> row{q.reference, q.inverse_total, V{}, V{}, sum, V{}, upstream};
     return Q::gradient(q_entry, q_weight, factor * unfloored(prob, q_weight), row);
   }
 
