@@ -63,6 +63,7 @@ uint32_t draw_counts(const RowCounts& job, int64_t begin, int64_t end) {
   WideRow<Form> wide(classes);
   std::vector<double> rests(classes);  // the weight of all later classes
   for (int64_t item = begin; item < end; ++item) {
+    pace_at(item, classes);
     const int64_t row = item / job.draws, draw = item % job.draws;
     if (item == begin || draw == 0) {
       if (const uint32_t fault = wide.read(job.rows, row)) return fault;
@@ -73,6 +74,7 @@ uint32_t draw_counts(const RowCounts& job, int64_t begin, int64_t end) {
     int64_t k = 0;
     while (k < classes && left > 0) {
       constexpr int kBatch = 32;
+      pace_at(k / kBatch, kBatch);
       const int count = std::min<int64_t>(kBatch, classes - k);
       double uniforms[2][kBatch];
       math::WideWords counter{};
@@ -110,14 +112,18 @@ uint32_t score_counts(const CountScore& job, double* log_prob, int64_t begin, in
   WideRow<Form> wide(classes);
   std::vector<double> counts(wide.entries.size());
   for (int64_t item = begin; item < end; ++item) {
+    pace_at(item, classes);
     const int64_t row = item / draws, draw = item % draws, position = draw * job.rows.count + row;
     if ((item == begin || draw == 0) && wide.read(job.rows, row) == kNegativeWeight) {
       return kNegativeWeight;
     }
     Row<double, math::Weights>(job.counts, position).copy(counts.data());
     math::CountTerms<Form> terms(wide.mass, std::reduce(counts.begin(), counts.end()), log_floor);
-    for (int64_t k = 0; k < classes; ++k) {
-      terms.add(wide.entries[k], wide.weights[k], counts[k], stirling_rest);
+    for (int64_t first = 0; first < classes; first += kTile) {
+      if (first > 0) pace();
+      for (int64_t k = first, last = std::min(first + kTile, classes); k < last; ++k) {
+        terms.add(wide.entries[k], wide.weights[k], counts[k], stirling_rest);
+      }
     }
     log_prob[position] = terms.log_prob(stirling_rest);
   }
@@ -127,7 +133,7 @@ uint32_t score_counts(const CountScore& job, double* log_prob, int64_t begin, in
 template <class Form>
 uint32_t differentiate_counts(const CountScore& job, const double* upstream, void* gradient,
                               int64_t begin, int64_t end) {
-  const int64_t classes = job.rows.classes();
+  const int64_t classes = job.rows.classes(), draws = job.draws();
   WideRow<Form> wide(classes);
   std::vector<double> counts(wide.entries.size()), hits(counts.size());
   // Short rows gather here, and are written a tile at a time.
@@ -136,7 +142,9 @@ uint32_t differentiate_counts(const CountScore& job, const double* upstream, voi
     if (wide.read(job.rows, row) == kNegativeWeight) return kNegativeWeight;
     for (int64_t k = 0; k < classes; k += kLanes<Doubles>) store(&hits[k], Doubles{});
     bool used = false;
-    for (int64_t position = row; position < job.counts.count; position += job.rows.count) {
+    for (int64_t draw = 0; draw < draws; ++draw) {
+      pace_at(row * draws + draw, classes);
+      const int64_t position = draw * job.rows.count + row;
       if (upstream[position] == 0) continue;  // counts that are left out of the loss may be NaN
       used = true;
       Row<double, math::Weights>(job.counts, position).copy(counts.data());

@@ -11,6 +11,10 @@ namespace torchreparam::cpu {
 // `grain`. csrc/ops/ defines it, so that the loops use torch's threads and know nothing of torch.
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body);
 
+// Throws if the loop that this thread is in has to stop. csrc/ops/ defines this too. It may run a
+// signal handler, which may call the loops again on this thread. See pace.h.
+void check_in();
+
 // Runs the maps, which may differ in everything. The bits don't depend on the number of threads.
 void run(const Map* maps, int64_t count);
 

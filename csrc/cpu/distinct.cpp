@@ -29,6 +29,7 @@ class Race {
     runners_.clear();
     double bar = -math::kInfinity<double>;
     for (int64_t first = 0; first < classes_; first += kTile) {
+      if (first > 0) pace();
       const int count = std::min<int64_t>(kTile, classes_ - first);
       const double* noise = noise_at(row * classes_ + first, count);
       double score[kTile];
@@ -45,7 +46,7 @@ class Race {
     if (runners_.empty()) return kNoMass;
     if (int64_t(runners_.size()) < draws) return kTooFewClasses;
     if (place_by_counting(row)) return 0;
-    std::sort(runners_.begin(), runners_.end());
+    sort_runners();
     for (int64_t draw = 0; draw < draws; ++draw) index(row, draw) = runners_[draw].index;
     return 0;
   }
@@ -53,6 +54,16 @@ class Race {
  private:
   int64_t& index(int64_t row, int64_t draw) const {
     return scan_.picks.index[scan_.picks.position(row, draw)];
+  }
+
+  // A long sort takes many times as long as the passes around it, so it has to be paced too.
+  void sort_runners() {
+    if (int64_t(runners_.size()) <= kRowGrain) return std::sort(runners_.begin(), runners_.end());
+    int64_t comparisons = 0;
+    std::sort(runners_.begin(), runners_.end(), [&](const Runner& a, const Runner& b) {
+      pace_at(comparisons++);
+      return a < b;
+    });
   }
 
   // The Gumbel noise of `count` classes. It is made a tile at a time, which serves many short rows.
@@ -128,6 +139,7 @@ class Urn {
 
   // Takes as many rows as fit from `first` on, and returns their number.
   int64_t fill(int64_t first, int64_t end) {
+    pace();
     first_ = first;
     count_ = std::min(capacity_, end - first);
     for (int64_t r = 0; r < count_; ++r) Row<T, Form>(rows_, first + r).copy(entries(r));

@@ -47,6 +47,7 @@ class Output {
         const Layout row(1, &count, &one);
         double sums[kTile] = {};
         for (int64_t copy = 0; copy < copies_; ++copy) {
+          pace();
           add_tile(&partial_sums_[copy * elements_ + first], sums, row, 0, count);
         }
         write_tile(sums, operand_->data, operand_->dtype, layout, first, count);
@@ -92,8 +93,10 @@ struct Workspace {
 
 template <class T>
 void run_box(const Job& job, const Box& box) {
-  // On the heap, for it is larger than the stack that some platforms give a thread.
-  static thread_local const auto workspace = std::make_unique<Workspace<T>>();
+  // On the heap, for it is larger than the stack that some platforms give a thread. It is taken out
+  // while it is in use, since a signal handler may run another map in the midst of this one.
+  static thread_local std::unique_ptr<Workspace<T>> spare;
+  auto workspace = spare ? std::move(spare) : std::make_unique<Workspace<T>>();
   auto& [readers, writers] = *workspace;
   const Map& map = job.map;
   const TileLoop<T> loop = tile_loop<T>(map.pass);
@@ -110,6 +113,7 @@ void run_box(const Job& job, const Box& box) {
   }
   const int64_t tile = one_tile ? box.elements : kTile;
   for (int64_t position = 0; position < box.elements; position += tile) {
+    pace();
     const int count = std::min(tile, box.elements - position);
     const T* inputs[kMaxInputs];
     T* outputs[kMaxOutputs];
@@ -130,6 +134,7 @@ void run_box(const Job& job, const Box& box) {
     for (int i = 0; i < map.output_count; ++i) writers[i].end_tile(position, count);
   }
   for (int i = 0; i < map.output_count; ++i) writers[i].close();
+  spare = std::move(workspace);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "cpu/pace.h"
 #include "cpu/partition.h"
 #include "cpu/passes.h"
 
@@ -169,6 +170,7 @@ class Writer {
 
   void close() {
     for (int64_t done = 0; !sums_.empty() && done < sum_count_; done += kTile) {
+      pace();
       write_tile(sums_.data() + done, target_.data, target_.dtype, layout_, done,
                  std::min<int64_t>(kTile, sum_count_ - done));
     }

@@ -39,6 +39,7 @@ void find_rows(const RowPairs& pairs, T* kl, int64_t begin, int64_t end, Faults&
   std::vector<TileSums> sums(divide_up(pairs.p.classes(), kTile));
   Divergence found{};
   for (int64_t r = begin; r < end; ++r) {
+    pace_at(r, pairs.p.classes());
     const Row<T, P> p(pairs.p, r);
     const Row<T, Q> q(pairs.q, r);
     const auto is_new = [&](const Rows& rows) {
@@ -70,6 +71,7 @@ void differentiate_tiles(const PairGradient& job, int64_t begin, int64_t end, in
   const bool p_wanted = of_p.is_wanted(), q_wanted = of_q.is_wanted();
   alignas(64) T p_buffer[kTile], q_buffer[kTile], p_result[kTile] = {}, q_result[kTile] = {};
   for (int64_t r = begin; r < end; ++r) {
+    pace_at(r, job.pairs.p.classes());
     const Row<T, P> p(job.pairs.p, r);
     const Row<T, Q> q(job.pairs.q, r);
     const Divergence& found = job.pairs.kept[r];

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <vector>
 
-#include "cpu/cpu.h"
+#include "cpu/pace.h"
 #include "cpu/rows.h"
 #include "cpu/tile.h"
 #include "math/lanes/twin.h"
@@ -62,6 +62,7 @@ void write_dense(const T* from, void* data, DType dtype, int64_t first, int64_t 
   const int64_t unit = 1;
   const Layout dense(1, &count, &unit);
   for (int64_t done = 0; done < count; done += kTile) {
+    if (done > 0) pace();
     write_tile(from + done, advance(data, first, dtype), dtype, dense, done,
                std::min<int64_t>(kTile, count - done));
   }
@@ -84,9 +85,10 @@ class Row {
   int64_t tiles() const { return divide_up(classes_, kTile); }
   int size(int64_t tile) const { return std::min<int64_t>(kTile, classes_ - tile * kTile); }
 
-  // Padded with masked classes.
+  // Padded with masked classes. This paces a loop along a long row.
   const T* read(int64_t tile, T* buffer) const {
     const int count = size(tile);
+    if (count == kTile) pace();
     if (dtype_ == kDType<T> && stride_ == 1 && count % kPad == 0) {
       return static_cast<const T*>(data_) + tile * kTile;
     }

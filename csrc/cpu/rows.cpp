@@ -106,6 +106,7 @@ void scan_rows(const RowScan& scan, int64_t begin, int64_t end, Faults& faults) 
   std::vector<Mass> parts;
   Sampler<T, Form> sampler;
   for (int64_t r = begin; r < end; ++r) {
+    pace_at(r, scan.rows.classes() + picks.draws);
     const Row<T, Form> row(scan.rows, r);
     const Mass mass = row.weigh(scan.entropy, parts, faults);
     const double log_total = math::log_total(mass);
@@ -115,6 +116,7 @@ void scan_rows(const RowScan& scan, int64_t begin, int64_t end, Faults& faults) 
     if (scan.draws()) sampler.prepare(row, mass, parts, picks.draws);
     share(divide_up(picks.draws, kTile), 8, [&](int64_t first_batch, int64_t end_batch) {
       for (int64_t batch = first_batch; batch < end_batch; ++batch) {
+        if (batch > 0) pace();
         const int count = std::min<int64_t>(kTile, picks.draws - batch * kTile);
         const int64_t first = picks.position(r, batch * kTile), step = picks.draw_step;
         if (scan.draws()) {
@@ -153,6 +155,7 @@ void differentiate_rows(const RowGradient& job, int64_t begin, int64_t end, Faul
   std::vector<Hit> few;
   std::vector<double> table;
   for (int64_t r = begin; r < end; ++r) {
+    pace_at(r, classes + draws);
     const Row<T, Form> row(job.rows, r);
     const Mass& mass = job.masses[r];
     few.clear();
@@ -160,6 +163,7 @@ void differentiate_rows(const RowGradient& job, int64_t begin, int64_t end, Faul
     double of_log_probs = 0;
     bool uses_log_prob = false;
     for (int64_t draw = 0; draw < draws; ++draw) {
+      pace_at(draw);
       const int64_t position = job.picks.position(r, draw), index = job.picks.index[position];
       const T gradient = static_cast<const T*>(job.of_log_prob)[position];
       uses_log_prob |= gradient != 0;

@@ -70,6 +70,7 @@ void for_each_tile(const RowPairs& pairs, int64_t begin, int64_t end, const Body
   const Layout p_layout = layout_of(p), q_layout = layout_of(q);
   alignas(64) T p_buffer[kTile], q_buffer[kTile];
   for (int64_t first = begin * per_tile; first < end * per_tile; first += per_tile) {
+    pace();
     const int count = std::min(per_tile, p.count - first);
     body(first, count,
          read_tile(p.data, p.dtype, p_layout, first * classes, count * classes, p_buffer),

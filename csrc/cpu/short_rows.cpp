@@ -13,6 +13,7 @@ void for_each_tile(const Rows& rows, const Body& body) {
   share(divide_up(rows.count, per_tile), kRowGrain / kTile, [&](int64_t begin, int64_t end) {
     alignas(64) T buffer[kTile];
     for (int64_t first = begin * per_tile; first < end * per_tile; first += per_tile) {
+      pace();
       const int count = std::min(per_tile, rows.count - first);
       body(first, count,
            read_tile(rows.data, rows.dtype, layout, first * classes, count * classes, buffer));

@@ -52,7 +52,8 @@ struct Categorical : torch::autograd::Function<Categorical> {
     scan.log_prob = data_or_null(found.log_prob);
     scan.entropy = data_or_null(found.entropy);
     scan.masses = data_or_null<math::Mass<double>>(found.masses);
-    if (scan.rows.count > 0) input.raise(loops::run(scan), source.draws());
+    if (scan.rows.count > 0)
+      input.raise(input.run([&] { return loops::run(scan); }), source.draws());
     found.log_prob = dense(found.log_prob, density_dtype(parameter.scalar_type()));
     found.entropy = dense(found.entropy, density_dtype(parameter.scalar_type()));
     return found;
@@ -104,7 +105,7 @@ struct Categorical : torch::autograd::Function<Categorical> {
         (!of_entropy.defined() || of_entropy.sizes() == input.batch()) &&
         (!loops::keeps_masses(job.rows, job.picks) || masses.numel() == 3 * job.rows.count);
     TORCH_CHECK(unchanged, "a tensor that a Categorical saved for backward has changed its shape");
-    if (job.rows.count > 0) input.raise(loops::run(job), false);
+    if (job.rows.count > 0) input.raise(input.run([&] { return loops::run(job); }), false);
     return result;
   }
 };

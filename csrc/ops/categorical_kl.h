@@ -26,6 +26,12 @@ class PairTensors {
   IntArrayRef batch() const { return IntArrayRef(shape_).slice(0, shape_.size() - 1); }
   at::ScalarType working() const { return c10::promoteTypes(p_.working(), q_.working()); }
 
+  // Returns loop(), which runs over these pairs.
+  template <class Loop>
+  auto run(const Loop& loop) const {
+    return Watch().run(loop, [&] { return c10::str("pairs of shape ", IntArrayRef(shape_)); });
+  }
+
   void raise(uint32_t faults) const { p_.raise(faults, false); }
 
   // Allocates `gradient`.
@@ -63,7 +69,8 @@ struct CategoricalKl : torch::autograd::Function<CategoricalKl> {
       *kept = ops::empty({input.kept_size()}, at::kDouble);
     }
     if (input.count() > 0) {
-      input.raise(loops::find_kl(input.pairs(kept ? *kept : Tensor()), data_or_null(kl)));
+      const RowPairs pairs = input.pairs(kept ? *kept : Tensor());
+      input.raise(input.run([&] { return loops::find_kl(pairs, data_or_null(kl)); }));
     }
     return dense(kl, density_dtype(c10::promoteTypes(p.scalar_type(), q.scalar_type())));
   }
@@ -102,7 +109,7 @@ struct CategoricalKl : torch::autograd::Function<CategoricalKl> {
     variable_list result(4);
     if (needed[0]) job.of_p = input.gradient_of(p, result[0]);
     if (needed[1]) job.of_q = input.gradient_of(q, result[1]);
-    if (input.count() > 0) loops::run(job);
+    if (input.count() > 0) input.run([&] { loops::run(job); });
     result[0] = dense(result[0], p.scalar_type());
     result[1] = dense(result[1], q.scalar_type());
     return result;

@@ -19,7 +19,7 @@ inline Tensor counts_of_key(const Tensor& given_key, const Tensor& parameter, bo
   const Tensor key = dense(given_key, at::kLong);
   const RowCounts job{input.rows(), draws, data_or_null<int64_t>(trials),
                       data_or_null<int64_t>(key), data_or_null<double>(counts)};
-  if (draws > 0) input.raise(loops::run(job), true);
+  if (draws > 0) input.raise(input.run([&] { return loops::run(job); }), true);
   return counts;
 }
 
@@ -37,7 +37,8 @@ struct CountsLogProb : torch::autograd::Function<CountsLogProb> {
     const CountScore job = job_of(input, counts);
     const Tensor log_prob = Space(counts.batch()).empty(at::kDouble);
     if (job.counts.count > 0) {
-      input.raise(loops::find_log_probs(job, data_or_null<double>(log_prob)), false);
+      double* const to = data_or_null<double>(log_prob);
+      input.raise(input.run([&] { return loops::find_log_probs(job, to); }), false);
     }
     if (parameter.requires_grad()) context->save_for_backward({savable(parameter), savable(value)});
     context->saved_data["is_logits"] = is_logits;
@@ -61,8 +62,10 @@ struct CountsLogProb : torch::autograd::Function<CountsLogProb> {
     TORCH_CHECK(upstream.sizes() == counts.batch(), "value has changed its shape since forward");
     result[0] = Space(parameter.sizes()).empty(parameter.scalar_type());
     if (job.rows.count == 0) return result;
-    input.raise(loops::find_gradient(job, data_or_null<double>(upstream), data_or_null(result[0])),
-                false);
+    const uint32_t faults = input.run([&] {
+      return loops::find_gradient(job, data_or_null<double>(upstream), data_or_null(result[0]));
+    });
+    input.raise(faults, false);
     return result;
   }
 

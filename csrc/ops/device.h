@@ -12,8 +12,6 @@
 #ifdef TR_DEVICE_TYPE
 #include "cuda/cuda.h"
 #else
-#include <ATen/Parallel.h>
-
 #include "cpu/cpu.h"
 #include "cpu/rows.h"
 #endif
@@ -26,11 +24,6 @@ namespace loops = cuda;
 #else
 #define TR_DEVICE_TYPE CPU
 namespace loops = cpu;
-
-void cpu::parallel_for(int64_t count, int64_t grain,
-                       const std::function<void(int64_t, int64_t)>& body) {
-  at::parallel_for(0, count, grain, body);
-}
 #endif
 
 }  // namespace torchreparam

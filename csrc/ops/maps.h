@@ -7,6 +7,7 @@
 
 #include "math/formulas.h"
 #include "ops/served.h"
+#include "ops/watch.h"
 
 namespace torchreparam::ops {
 
@@ -143,7 +144,7 @@ class Launch {
     const auto is_empty = [](const Map& map) { return map.elements() == 0; };
     maps_.erase(std::remove_if(maps_.begin(), maps_.end(), is_empty), maps_.end());
     for (Map& map : maps_) map.coalesce();
-    loops::run(maps_.data(), maps_.size());
+    watch_.run([&] { loops::run(maps_.data(), maps_.size()); }, [&] { return describe(); });
     maps_.clear();
     alive_.clear();
   }
@@ -155,6 +156,12 @@ class Launch {
   }
 
  private:
+  std::string describe() const {
+    int64_t most = 0;
+    for (const Map& map : maps_) most = std::max(most, map.elements());
+    return c10::str(most, " elements");
+  }
+
   Operand& next_operand(const Tensor& tensor, int64_t missing_dims) {
     Map& map = maps_.back();
     Operand& operand = map.operands[map.operand_count()];
@@ -180,6 +187,7 @@ class Launch {
     return operand;
   }
 
+  Watch watch_;  // one for all the runs, so that many short ones can be stopped too
   const Space* space_ = nullptr;
   c10::SmallVector<Map, 1> maps_;  // zeroed as they are added
   c10::SmallVector<Tensor, kMaxInputs + kMaxOutputs> alive_;

@@ -45,6 +45,12 @@ class RowTensor {
                       : Picks{nullptr, draws, rows_.count, 1, false};
   }
 
+  // Returns loop(), which runs over these rows.
+  template <class Loop>
+  auto run(const Loop& loop) const {
+    return Watch().run(loop, [&] { return c10::str(name_, " of shape ", tensor_.sizes()); });
+  }
+
   // A row with no mass has NaN for its log-probs, so it is an error only for a draw.
   void raise(uint32_t faults, bool draws) const {
     TORCH_CHECK_VALUE(!(faults & kBadTotal), "total_count must be from 0 to 2**53");
@@ -81,7 +87,7 @@ T* data_or_null(const Tensor& tensor) {
 inline bool rows_are_valid(const Tensor& parameter, bool is_logits) {
   const OnDevice on_device(parameter);
   const RowTensor input(parameter, is_logits);
-  return input.rows().count == 0 || loops::are_valid(input.rows());
+  return input.rows().count == 0 || input.run([&] { return loops::are_valid(input.rows()); });
 }
 
 }  // namespace torchreparam::ops

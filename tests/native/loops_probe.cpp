@@ -18,6 +18,8 @@ void cpu::parallel_for(int64_t count, int64_t, const std::function<void(int64_t,
   if (count > 0) body(0, count > 1 ? count / 2 : count);
 }
 
+void cpu::check_in() {}
+
 namespace {
 
 constexpr DType kDTypes[] = {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64};
