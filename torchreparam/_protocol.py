@@ -1,8 +1,7 @@
 """Our sampling methods on any distribution, torch's included."""
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +11,8 @@ from torch.distributions import Distribution
 from torchreparam._arguments import broadcastable
 from torchreparam._ops import validate
 from torchreparam._ops.distributed import is_distributed
-from torchreparam._ops.generator import check_generator
 from torchreparam._ops.normal import displacement
+from torchreparam._seeding import seeded_from
 
 
 def draw(
@@ -25,7 +24,7 @@ def draw(
         return function(sample_shape)
     if _takes(function, "generator"):
         return function(sample_shape, generator=generator)
-    with _seeded_from(generator):
+    with seeded_from(generator, distribution):
         return function(sample_shape)
 
 
@@ -108,22 +107,6 @@ def _takes(function: Callable[..., Any], name: str) -> bool:
         return True  # as our own methods do; a signature takes longer than a small draw
     parameters = inspect.signature(function).parameters
     return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-
-
-@contextlib.contextmanager
-def _seeded_from(generator: torch.Generator) -> Iterator[None]:
-    """Lends the default generator of its device a seed from `generator`, then puts it back."""
-    check_generator(generator)
-    device = generator.device
-    seed = int(torch.randint(2**63 - 1, (), generator=generator, device=device))
-    state = torch.Generator(device).manual_seed(seed).get_state()
-    on_cpu = device.type == "cpu"
-    with torch.random.fork_rng([] if on_cpu else [device], device_type=device.type):
-        if on_cpu:
-            torch.set_rng_state(state)
-        else:
-            torch.get_device_module(device).set_rng_state(state, device)
-        yield
 
 
 def _detached(held: Any) -> Any:

@@ -11,7 +11,8 @@ are used where they are needed:
   `_apply`, `_save_to_state_dict`, `_load_from_state_dict`, `_version`, and a `state_dict`'s
   `_metadata`, where a load puts `assign_to_params_buffers`.
 - `Transform`: `_inv`.
-- The build: `cpp_extension.TORCH_LIB_PATH`, and the variable `TORCH_NO_COMPILER_WRAPPER`.
+- The build: `cpp_extension`'s `_maybe_write` and `_import_module_from_library`, and the variable
+  `TORCH_NO_COMPILER_WRAPPER`.
 - C++, where the compiler checks the names but not their meaning. In csrc/ops/served.h: the
   dispatch keys of an ordinary tensor, those that a tracer or a transform sets, and that forward AD
   has level 0 alone (`_fw_grad`). In csrc/ops/fallback.h: that the autograd engine carries a
@@ -27,6 +28,9 @@ import torch
 from torch import Tensor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# What torch's Gamma and Dirichlet draw with. Each takes `generator=`.
+GAMMA_SAMPLERS = (torch._standard_gamma, torch._sample_dirichlet)
 
 
 def run_while_tracing(function: _Function) -> _Function:
