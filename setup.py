@@ -17,7 +17,13 @@ from setuptools.command.build_py import build_py
 
 MODE = os.environ.get("TORCHREPARAM_BACKEND") or "auto"
 BUILDS_NOW = MODE != "torch" and find_spec("torch") is not None
-PREBUILD = "from torchreparam._build.loader import prebuild; prebuild()"
+# The import path goes in the arguments, because PYTHONPATH can't hold a folder with `:` in it.
+PREBUILD = """
+import sys
+sys.path[:] = sys.argv[1:]
+from torchreparam._build.loader import prebuild
+prebuild()
+"""
 
 
 class BuildWithSources(build_py):
@@ -38,9 +44,8 @@ class BuildKernels(build_ext):
         self.run_command("build_py")
         # The staged copy of the package builds itself, so the key is of the files that are shipped.
         path = [os.path.abspath(folder) for folder in (self.build_lib, *sys.path)]
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
-        command = [sys.executable, "-B", "-c", PREBUILD]
-        if subprocess.run(command, cwd=self.build_lib, env=environment).returncode != 0:
+        command = [sys.executable, "-B", "-c", PREBUILD, *path]
+        if subprocess.run(command, cwd=self.build_lib).returncode != 0:
             if MODE == "native":
                 raise SystemExit("torchreparam: the kernels could not be built, in mode 'native'.")
             self.warn("the kernels could not be built now, so they will be built at first use.")

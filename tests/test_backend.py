@@ -39,12 +39,13 @@ class FakeLoader:
 def loader(monkeypatch):
     """The state of a new process in mode "auto", with a loader that builds nothing."""
     for name, value in {
-        "_mode": "auto",
+        "_default": "auto",
         "_modules": {},
         "_failures": {},
         "_warned": set(),
     }.items():
         monkeypatch.setattr(_backend, name, value)
+    monkeypatch.setattr(_backend._process, "mode", "auto")
     monkeypatch.setattr(_build, "load", fake := FakeLoader())
     monkeypatch.setattr(sys, "argv", ["torchreparam"])
     return fake
@@ -146,6 +147,78 @@ def test_use_backend_nests_is_process_wide_and_restores_after_an_error(loader):
             raise KeyError
         assert _backend.mode() == "torch"
     assert _backend.mode() == "auto"
+
+
+@pytest.mark.parametrize("first_to_end", [0, 1])
+def test_overlapping_blocks_keep_their_own_modes_and_none_sticks(loader, first_to_end):
+    modes = ["torch", "native"]
+    blocks = [tr.use_backend(mode) for mode in modes]
+    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+        threads = [one, other]
+
+        def in_each(function):
+            return [*(thread.submit(function).result() for thread in threads), function()]
+
+        for thread, block in zip(threads, blocks, strict=True):
+            thread.submit(block.__enter__).result()
+        assert in_each(_backend.mode) == ["torch", "native", "native"]
+        for _ in ("loading", "loaded"):
+            assert in_each(_backend.extension) == [None, loader.module, loader.module]
+        last = 1 - first_to_end
+        threads[first_to_end].submit(blocks[first_to_end].__exit__, None, None, None).result()
+        assert in_each(_backend.mode) == [modes[last]] * 3
+        blocks[last].__exit__(None, None, None)  # in a thread that did not open it
+        assert in_each(_backend.mode) == ["auto"] * 3
+
+
+def test_blocks_of_one_thread_may_end_in_any_order_as_coroutines_end_them(loader):
+    first, second = tr.use_backend("torch"), tr.use_backend("native")
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    assert _backend.mode() == "native"
+    second.__exit__(None, None, None)
+    assert _backend.mode() == "auto"
+
+
+def sign_of_mode(x):
+    return -x if _backend.mode() == "torch" else +x
+
+
+def test_compiled_code_follows_its_threads_mode_and_compiles_once_for_each(loader):
+    torch.compiler.reset()
+    compiled, x = torch.compile(sign_of_mode, fullgraph=True, backend="eager"), torch.ones(())
+
+    def in_block(mode):
+        with tr.use_backend(mode):
+            return compiled(x)
+
+    assert [compiled(x), in_block("torch")] == [1, -1]
+    with ThreadPoolExecutor(1) as pool, torch.compiler.set_stance("fail_on_recompile"):
+        with tr.use_backend("torch"):
+            assert pool.submit(compiled, x).result() == -1
+            assert pool.submit(in_block, "auto").result() == 1
+            pool.submit((other := tr.use_backend("auto")).__enter__).result()
+            assert [compiled(x), pool.submit(compiled, x).result()] == [-1, 1]
+            other.__exit__(None, None, None)
+        assert compiled(x) == 1
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_block_inside_compiled_code_holds_there_and_ends(loader, breaks):
+    def program(x):
+        with tr.use_backend("torch"):
+            if breaks:
+                torch._dynamo.graph_break()
+            inside = sign_of_mode(x)
+        return inside, sign_of_mode(x)
+
+    torch.compiler.reset()
+    compiled = torch.compile(program, fullgraph=not breaks, backend="eager")
+    assert [compiled(torch.ones(())) for _ in range(2)] == [(-1, 1)] * 2
+    with ThreadPoolExecutor(1) as pool:
+        with tr.use_backend("native"):
+            assert pool.submit(compiled, torch.ones(())).result() == (-1, 1)
+        assert pool.submit(_backend.mode).result() == _backend.mode() == "auto"
 
 
 @pytest.mark.parametrize(

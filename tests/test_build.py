@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import pty
+import pwd
 import re
 import shutil
 import signal
@@ -95,12 +96,14 @@ class FakeChild:
 
     def __init__(self, library):
         self.library, self.status, self.runs = library, 0, 0
+        self.output = None
         self.meanwhile = lambda: None
 
     def __call__(self, recipe, compiler, log):
         self.runs += 1
         self.meanwhile()
-        log.write_text("error: on purpose" if self.status else "")
+        usual = "error: on purpose" if self.status else ""
+        log.write_text(usual if self.output is None else self.output)
         shutil.copy(self.library, log.with_name("tiny.so"))
         return self.status
 
@@ -167,20 +170,21 @@ def test_killed_build_stops_its_compiler_and_blocks_nobody(recipe, tmp_path, mon
 
     stall.unlink()
     assert _build.load(recipe).team_size() >= 1
-    assert not list(entry_of(recipe).glob("build-*"))
 
 
-def test_inactive_environment_with_spaces_in_every_path_shows_progress(tmp_path, monkeypatch):
-    home = tmp_path / "a b"
+def test_inactive_environment_with_odd_characters_in_every_path_shows_progress(
+    tmp_path, monkeypatch
+):
+    home = tmp_path / "a b$c:d'e#f|g"
     recipe = tiny_recipe(home / "c d")
     (home / "venv").symlink_to(sys.prefix)
     python = home / "venv" / Path(sys.executable).relative_to(sys.prefix)
     use_compiler(monkeypatch, home, "")
+    (tmp_path / "bin").mkdir()
     # Only what the compiler itself calls: a system ninja would hide the fault.
-    (home / "bin").mkdir()
     for program in ("as", "ld"):
-        (home / "bin" / program).symlink_to(shutil.which(program))
-    monkeypatch.setenv("PATH", str(home / "bin"))
+        (tmp_path / "bin" / program).symlink_to(shutil.which(program))
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(home / "e f"))
     monkeypatch.delenv("VIRTUAL_ENV", raising=False)
 
@@ -193,6 +197,26 @@ def test_inactive_environment_with_spaces_in_every_path_shows_progress(tmp_path,
     os.close(terminal)
     assert status == 0, shown
     assert re.search(r"\rtorchreparam: building, \d+ s \[\d/3\]", shown)
+
+
+@pytest.mark.parametrize("name", ["\N{LATIN SMALL LETTER E WITH ACUTE}", "$LIB"])
+def test_package_sources_and_cache_in_a_folder_that_loaders_misread(tmp_path, monkeypatch, name):
+    home = tmp_path / name
+    recipe = tiny_recipe(home / "csrc")
+    unwanted = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(_build.__file__).parents[1], home / "torchreparam", ignore=unwanted)
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(home / "cache"))
+    monkeypatch.setenv("TMPDIR", str(home))
+    monkeypatch.setenv("LC_ALL", "C")
+    monkeypatch.setenv("PYTHONUTF8", "0")
+    program = f"""
+from pathlib import Path
+from torchreparam import _build
+assert Path.cwd() in Path(_build.__file__).parents
+module = _build.load(_build.Recipe("tiny", Path("csrc"), {recipe.sources}, {recipe.flags}))
+assert module.team_size() >= 1 and Path.cwd() / "cache" in Path(module.__file__).parents
+"""
+    finish(subprocess.Popen([sys.executable, "-c", program], cwd=home, stderr=subprocess.PIPE))
 
 
 DAMAGE = {
@@ -255,6 +279,74 @@ def test_stand_in_that_others_can_write_to_is_not_trusted(recipe, library, tmp_p
         _build.load(recipe)
 
 
+@pytest.mark.parametrize("chosen", ["", "~/extensions"])
+def test_user_with_no_home_gets_the_temporary_folder(recipe, child, tmp_path, monkeypatch, chosen):
+    for name in "HOME", "XDG_CACHE_HOME":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", chosen)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    stand_in = tmp_path / "tmp" / f"torchreparam-{os.getuid()}"
+    assert Path(_build.load(recipe).__file__).parents[1] == _build.cache_folder() == stand_in
+    assert not (tmp_path / "~").exists()
+    stand_in.chmod(0o777)
+    with pytest.raises(_build.BuildError, match="not this user's alone"):
+        _build.load(recipe)
+
+
+@pytest.mark.parametrize("level", [0, 1, 2], ids=["library", "its folder", "the cache"])
+def test_what_every_user_may_write_is_not_loaded(recipe, cached, child, capsys, level):
+    exposed = [cached, *cached.parents][level]
+    exposed.chmod(0o777)
+    loaded = Path(_build.load(recipe).__file__)
+    assert re.search(f"not loading .*{exposed}.*", message := capsys.readouterr().err)
+    assert "every user may write" in message
+    assert not any(each.stat().st_mode & 0o002 for each in (loaded, *loaded.parents[:2]))
+    assert Path(_build.load(recipe).__file__) == loaded
+    assert child.runs == 1
+
+
+def test_sticky_cache_is_trusted_for_the_users_own_folders_alone(recipe, cached, monkeypatch):
+    cached.parents[1].chmod(0o1777)
+    assert Path(_build.load(recipe).__file__) == cached
+    if os.geteuid() == 0:
+        os.chown(cached.parent, 12345, -1)
+    else:
+        monkeypatch.setattr(os, "getuid", lambda: os.geteuid() + 1)
+    assert cache.find(cached.parent.name) is None
+
+
+def test_cache_that_a_group_shares_is_loaded(recipe, cached):
+    for each in cached, *cached.parents[:2]:
+        each.chmod(0o775)
+    assert Path(_build.load(recipe).__file__) == cached
+
+
+def test_build_under_an_open_umask_is_one_that_is_trusted(recipe, child, library, tmp_path, capsys):
+    child.library = Path(shutil.copy(library, tmp_path))
+    child.library.chmod(0o777)
+    previous = os.umask(0)
+    try:
+        folders = [Path(_build.load(recipe).__file__).parent for _ in range(2)]
+    finally:
+        os.umask(previous)
+    assert (folders, child.runs, capsys.readouterr().err) == ([entry_of(recipe)] * 2, 1, "")
+
+
+def test_only_old_folders_are_removed_since_a_lock_may_be_one_nodes(recipe, child):
+    for name, hours in ("build-live", 2), ("build-old", 25):
+        (folder := entry_of(recipe) / name).mkdir(parents=True)
+        os.utime(folder, (then := time.time() - 3600 * hours, then))
+    _build.load(recipe)
+    assert [each.name for each in entry_of(recipe).glob("build-*")] == ["build-live"]
+
+
+def test_library_that_another_node_published_meanwhile_is_not_replaced(recipe, child, library):
+    files = []
+    child.meanwhile = lambda: files.append(os.stat(shutil.copy(library, entry_of(recipe))).st_ino)
+    assert [os.stat(_build.load(recipe).__file__).st_ino] == files
+
+
 def test_file_system_without_locks_still_builds(recipe, child, monkeypatch):
     def refuse(*arguments):
         raise OSError(errno.ENOLCK, "No locks available")
@@ -293,12 +385,59 @@ def test_retry_accepts_a_failure_that_came_while_it_waited(recipe, child, monkey
     assert child.runs == 0
 
 
-def test_build_stopped_by_a_signal_is_not_remembered(recipe, child):
-    child.status = -signal.SIGKILL
-    with pytest.raises(_build.BuildError, match="SIGKILL"):
+PASSING = [
+    (-signal.SIGKILL, "", "SIGKILL"),
+    (-signal.SIGXCPU, "[1/3] c++", "SIGXCPU"),
+    (120, "", "status 120 and no output"),
+    (1, "fatal error: error writing to /tmp/cc.s: No space left on device", "No space.*TMPDIR"),
+    (1, "ld: final link failed: Disk quota exceeded", "quota.*TORCH_EXTENSIONS_DIR"),
+    (1, "c++: fatal error: Killed signal terminated program cc1plus", "cc1plus.*MAX_JOBS"),
+    (1, "clang: error: unable to execute command: Killed\nninja: stopped", "Killed.*MAX_JOBS"),
+    (1, "virtual memory exhausted: Cannot allocate memory", "exhausted.*MAX_JOBS"),
+    (1, "ninja: fatal: posix_spawn: Resource temporarily unavailable", "unavailable.*ulimit"),
+    (1, "fatal error: normal.h: Stale file handle", "Stale.*disk"),
+]
+
+
+@pytest.mark.parametrize(("status", "output", "message"), PASSING)
+def test_passing_cause_is_named_and_not_remembered(recipe, child, status, output, message):
+    child.status, child.output = status, output
+    with pytest.raises(_build.BuildError, match=message):
         _build.load(recipe)
-    child.status = 0
+    child.status, child.output = 0, None
     assert _build.load(recipe).team_size() >= 1
+
+
+@pytest.mark.parametrize(
+    ("status", "output"), [(-signal.SIGSEGV, ""), (1, 'error: no\n  12 | fail("out of memory");')]
+)
+def test_crash_or_error_in_the_source_is_remembered(recipe, child, status, output):
+    child.status, child.output = status, output
+    for _ in range(2):
+        with pytest.raises(_build.BuildError, match="The build failed"):
+            _build.load(recipe)
+    assert child.runs == 1
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no device that is full")
+def test_disk_that_is_too_full_for_the_log_is_named_and_not_remembered(recipe, monkeypatch):
+    def on_a_full_disk(recipe, compiler, log, real=builder.run_child):
+        log.symlink_to("/dev/full")
+        return real(recipe, compiler, log)
+
+    monkeypatch.setattr(builder, "run_child", on_a_full_disk)
+    monkeypatch.setattr(builder, "find_python", lambda: shutil.which("echo"))
+    with pytest.raises(_build.BuildError, match=r"No space left on device.*TMPDIR"):
+        _build.load(recipe)
+    assert [each.name for each in entry_of(recipe).iterdir()] == ["lock"]
+
+
+def test_build_that_lost_its_threads_to_a_full_disk_is_not_kept(recipe, tmp_path, monkeypatch):
+    fail = "echo 'cc1plus: No space left on device' >&2; exit 1"
+    use_compiler(monkeypatch, tmp_path, f'case "$*" in *probe.cpp*) {fail};; esac')
+    with pytest.raises(_build.BuildError, match="No space left on device"):
+        _build.load(recipe)
+    assert [each.name for each in entry_of(recipe).iterdir()] == ["lock"]
 
 
 def test_build_of_sources_edited_meanwhile_is_not_published(recipe, child):

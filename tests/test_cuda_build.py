@@ -3,7 +3,12 @@
 `make cuda-build` runs the real compiler.
 """
 
+import os
+import re
+import subprocess
 import sys
+import warnings
+from pathlib import Path
 from types import SimpleNamespace
 
 import emulator
@@ -83,6 +88,45 @@ def test_without_a_fitting_nvcc_there_is_one_warning_and_the_cpu_is_untouched(
             tr.backend("cuda")
 
 
+def test_the_advice_silences_the_gpus_warning_and_leaves_the_mode_alone(machine, tmp_path):
+    machine.setenv("CUDA_HOME", str(tmp_path))
+    with tr.use_backend("auto"), pytest.warns(RuntimeWarning) as caught:
+        tr.backend("cuda")
+    message = str(caught[0].message)
+    assert message.startswith(re.search("PYTHONWARNINGS='ignore:([^:,']+)'", message)[1])
+    assert "TORCHREPARAM_BACKEND" not in message
+
+
+@pytest.mark.parametrize("mode", ["auto", "native"])
+def test_a_rocm_torch_quietly_uses_plain_torch_on_the_gpu(machine, mode):
+    machine.setattr(torch.version, "cuda", None)
+    machine.setattr(torch.version, "hip", "7.0")
+    with tr.use_backend(mode), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert tr.backend("cuda") == "torch" != tr.backend("cpu")
+
+
+ON_WINDOWS = """
+import os, shutil, signal, subprocess, sys, tempfile, uuid, torch, torchreparam as tr
+sys.platform, sys.modules["fcntl"] = "win32", None
+del signal.SIGBUS, signal.SIGKILL, os.getuid, os.statvfs
+torch.version.cuda, torch.cuda.is_available = "99.1", lambda: True
+print(*(tr.backend(device) for device in ("cuda", "cpu", "cuda")))
+"""
+
+
+def test_windows_with_a_cuda_torch_gives_one_warning():
+    done = subprocess.run(
+        [sys.executable, "-Walways", "-c", ON_WINDOWS],
+        cwd=Path(tr.__file__).parents[1],
+        env={**os.environ, "TORCHREPARAM_BACKEND": "auto"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout == "torch torch torch\n", done.stderr
+    assert done.stderr.count("Warning: torchreparam") == done.stderr.count("use WSL") == 1
+
+
 def test_an_old_card_and_a_torch_without_cuda_are_named(machine):
     with pytest.raises(_build.BuildError, match=r"a card here has 6\.1"):
         cuda.cuda_recipe([(6, 1), (8, 0)])
@@ -138,7 +182,13 @@ def test_a_verdict_is_kept_until_a_failure_is_retried(check, ending, message):
 
 
 @pytest.mark.parametrize(
-    "ending", ["sys.exit('it is busy')", "os.kill(os.getpid(), 15)", "import nothing"]
+    "ending",
+    [
+        "sys.exit('it is busy')",
+        "os.kill(os.getpid(), 15)",
+        "import nothing",
+        "print('what():  std::bad_alloc', flush=True); os.abort()",
+    ],
 )
 def test_a_check_that_does_not_finish_gives_no_verdict(check, ending):
     check.ending = ending
@@ -146,6 +196,15 @@ def test_a_check_that_does_not_finish_gives_no_verdict(check, ending):
         verdict.require_pass("kernels", check.library, CARDS, retry=False)
     check.ending = ""
     verdict.require_pass("kernels", check.library, CARDS, retry=False)
+
+
+def test_the_check_finds_the_package_in_a_folder_with_a_colon(monkeypatch, tmp_path):
+    (package := tmp_path / "a:b" / "torchreparam").mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "_self_check.py").write_text(f"import sys; {WRONG}")
+    monkeypatch.setattr(verdict, "CHECK", package / "_self_check")
+    with pytest.raises(_build.BuildError, match="It is wrong"):
+        verdict.require_pass("kernels", tmp_path / "kernels.so", CARDS, retry=False)
 
 
 def test_a_free_card_stands_in_for_a_busy_one_of_its_kind(check):
@@ -173,11 +232,13 @@ def test_the_real_self_check_tells_right_kernels_from_wrong(
     library = tmp_path / "kernels.so"
     library.symlink_to(build(mutation=mutation))
     real = verdict.command
-    start = "import emulator, runpy, sys; emulator.install(sys.argv[2]); "
-    start += "runpy.run_module('torchreparam._self_check', run_name='__main__')"
-    monkeypatch.setattr(
-        verdict, "command", lambda *given: [sys.executable, "-c", start, *real(*given)[3:]]
-    )
+
+    def on_the_emulator(*given):
+        python, flag, program, *arguments = real(*given)
+        start = "import emulator; emulator.install(sys.argv[2]); runpy.run_module"
+        return [python, flag, program.replace("runpy.run_module", start), *arguments]
+
+    monkeypatch.setattr(verdict, "command", on_the_emulator)
     cards = {"the emulator": [emulator.DEVICE]}
     if mutation is None:
         verdict.require_pass(MODULE, library, cards, retry=False)

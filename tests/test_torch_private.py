@@ -40,6 +40,13 @@ def test_dynamo_calls_a_marked_function_once_and_does_not_trace_it():
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize("sampler", private.GAMMA_SAMPLERS)
+def test_the_gamma_samplers_take_a_generator(sampler):
+    found = sampler(torch.ones(5), generator=torch.Generator().manual_seed(1))
+    torch.manual_seed(1)
+    assert torch.equal(found, sampler(torch.ones(5)))
+
+
 def test_the_search_for_a_kl_rule():
     p, q = td.Gamma(1.0, 2.0), td.Gamma(3.0, 4.0)
     assert private.kl_rule(td.Chi2, td.Gamma)(p, q) == td.kl_divergence(p, q)
@@ -208,8 +215,8 @@ def test_whether_a_backward_pass_is_running():
 
 def test_what_the_build_sets():
     source = inspect.getsource(cpp_extension)
-    assert "-L{TORCH_LIB_PATH}" in source
-    assert Path(cpp_extension.TORCH_LIB_PATH).samefile(Path(torch.__file__).parent / "lib")
+    assert "_maybe_write(path, content)" in inspect.getsource(cpp_extension._write_ninja_file)
+    assert "return _import_module_from_library(" in inspect.getsource(cpp_extension._jit_compile)
     # An older torch never puts ccache before the compiler, and so has no such variable.
     assert ("TORCH_NO_COMPILER_WRAPPER" in source) == ("'ccache'" in source or '"ccache"' in source)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import io
 import platform
 import sys
 
@@ -15,6 +16,13 @@ def _version() -> str:
         return importlib.metadata.version("torchreparam")
     except importlib.metadata.PackageNotFoundError:
         return "not installed"
+
+
+def _cache_folder() -> str:
+    try:
+        return str(_build.cache_folder())
+    except OSError as error:
+        return f"none ({error.strerror})"
 
 
 def _main() -> int:
@@ -46,10 +54,12 @@ def _main() -> int:
         elif module := _backend.extension(device):
             rows[device] = module.instruction_set
             libraries["library" if device == "cpu" else f"{device} library"] = module.__file__
-    for label, value in {**rows, "cache": _build.cache_folder(), **libraries}.items():
+    for label, value in {**rows, "cache": _cache_folder(), **libraries}.items():
         print(f"{label:<14}{value}")
     return 1 if mode == "native" and failed else 0
 
 
 if __name__ == "__main__":
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A path may not fit the locale.
     sys.exit(_main())

@@ -1,6 +1,6 @@
 """Which back end serves the ops: the mode, and each kind of device's extension once it is loaded.
 
-The state is in plain globals, which Dynamo can trace and guard.
+The state is in plain globals and attributes, which Dynamo can trace and guard.
 """
 
 import contextlib
@@ -14,7 +14,30 @@ import torch
 
 _MODES = ("auto", "native", "torch")
 
-_mode = os.environ.get("TORCHREPARAM_BACKEND") or "auto"
+
+class _Setting:
+    """A mode, which any number of threads may follow."""
+
+    def __init__(self, mode: str) -> None:
+        self.mode = mode
+
+
+_default = os.environ.get("TORCHREPARAM_BACKEND") or "auto"
+_process = _Setting(_default)
+
+
+class _Thread(threading.local):
+    """A thread follows its own latest block, and the process while it has none."""
+
+    def __init__(self) -> None:
+        self.setting = _process
+
+
+_thread = _Thread()
+# The open blocks, oldest first, each with the variables of the thread that opened it.
+_blocks: dict[_Setting, dict[str, _Setting]] = {}
+_blocks_lock = threading.RLock()
+
 # By the type of device.
 _modules: dict[str, ModuleType] = {}
 _failures: dict[str, str] = {}
@@ -45,7 +68,8 @@ def use_backend(mode: str) -> contextlib.AbstractContextManager[None]:
     - `"native"`: the same, but a failed build raises a `RuntimeError`.
     - `"torch"`: plain torch, and no build.
 
-    The mode is process-wide, so a checkpointed forward and its backward go inside one block.
+    A thread that is in no block of its own follows the latest block that is open in any thread. A
+    checkpointed forward and its backward go inside one block.
     """
     if mode not in _MODES:
         raise _bad_mode("mode", mode)
@@ -54,19 +78,40 @@ def use_backend(mode: str) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _switched_to(mode: str) -> Iterator[None]:
-    global _mode
-    previous, _mode = _mode, mode
+    block = _Setting(mode)
+    if torch.compiler.is_dynamo_compiling():
+        # Dynamo can't trace a lock, and a block that it traces is gone when the program runs.
+        previous, _thread.setting = _thread.setting, block
+        try:
+            yield
+        finally:
+            _thread.setting = previous
+        return
+    # Blocks may end in any order, and a generator may even end one in another thread.
+    owner = vars(_thread)
     try:
+        with _blocks_lock:
+            _blocks[block] = owner
+            _follow_open_blocks(owner)
         yield
     finally:
-        _mode = previous
+        with _blocks_lock:
+            _blocks.pop(block, None)
+            _follow_open_blocks(owner)
+
+
+def _follow_open_blocks(owner: dict[str, _Setting]) -> None:
+    blocks = _blocks.copy()  # The garbage collector may end a block at any moment.
+    _process.mode = next((block.mode for block in reversed(blocks)), _default)
+    owner["setting"] = next((each for each in reversed(blocks) if blocks[each] is owner), _process)
 
 
 def mode() -> str:
     """The current mode."""
-    if _mode not in _MODES:
-        raise _bad_mode("TORCHREPARAM_BACKEND", _mode)
-    return _mode
+    current = _thread.setting.mode
+    if current not in _MODES:
+        raise _bad_mode("TORCHREPARAM_BACKEND", current)
+    return current
 
 
 def _bad_mode(name: str, value: object) -> ValueError:
@@ -76,7 +121,7 @@ def _bad_mode(name: str, value: object) -> ValueError:
 def extension(device_type: str = "cpu") -> ModuleType | None:
     """The native module for a type of device, built if need be, or None for plain torch."""
     module = _modules.get(device_type)
-    if module is not None and _mode in ("auto", "native"):
+    if module is not None and _thread.setting.mode in ("auto", "native"):
         return module
     current = mode()
     if current == "torch" or (current == "auto" and device_type in _warned):
@@ -91,20 +136,30 @@ def extension(device_type: str = "cpu") -> ModuleType | None:
             raise RuntimeError(
                 f"torchreparam has no native kernels{where} in mode 'native'. {failure}"
             )
-        if failure is not None and device_type not in _warned:
+        if failure is not None:
+            # One cause, such as Windows, is told once even if it stops two kinds of device.
+            is_new = all(_failures[each] != failure for each in _warned)
             _warned.add(device_type)
-            warnings.warn(
-                f"torchreparam is using plain torch{where}, which is slower than its kernels. "
-                f"{failure} TORCHREPARAM_BACKEND=torch silences this warning.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            if is_new:
+                opening = f"torchreparam is using plain torch{where}"
+                # Mode "torch" would cost a GPU's user the CPU's kernels too.
+                how = (
+                    f"PYTHONWARNINGS='ignore:{opening}'" if where else "TORCHREPARAM_BACKEND=torch"
+                )
+                warnings.warn(
+                    f"{opening}, which is slower than its kernels. "
+                    f"{failure} {how} silences this warning.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
     return _modules.get(device_type)
 
 
 def has_kernels(device_type: str) -> bool:
     """Whether there is such a device here, and code to build for it."""
-    return device_type == "cpu" or (device_type == "cuda" and torch.cuda.is_available())
+    if device_type == "cuda":  # A ROCm build of torch gives AMD's cards this name too.
+        return torch.version.cuda is not None and torch.cuda.is_available()
+    return device_type == "cpu"
 
 
 def load(device_type: str = "cpu", *, retry: bool) -> str | None:
@@ -128,11 +183,11 @@ def load(device_type: str = "cpu", *, retry: bool) -> str | None:
         return _failures.get(device_type)
 
 
-def _renew_lock() -> None:
-    """A fork during a build copies the held lock, but not the thread that would release it."""
-    global _lock
-    _lock = threading.RLock()
+def _renew_locks() -> None:
+    """A fork copies a held lock, but not the thread that would release it."""
+    global _lock, _blocks_lock
+    _lock, _blocks_lock = threading.RLock(), threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+    os.register_at_fork(after_in_child=_renew_locks)

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from . import cache
-from .errors import BuildError
+from .errors import BuildError, passing_cause
 from .progress import Progress, say
 from .recipe import CHILD_SCRIPT, Recipe
 from .toolchain import find_ninja, find_python
@@ -23,7 +23,12 @@ from .toolchain import find_ninja, find_python
 _FAILURE_LOG = "failure.log"
 # Long enough to spare a batch of jobs the wait, and finite so that a passing cause heals itself.
 _FAILURE_LIFETIME_SECONDS = 24 * 60 * 60
+# A lock may hold on one node alone, so only its age shows that a build's folder is abandoned.
+_LONGEST_BUILD_SECONDS = 24 * 60 * 60
+# Any other signal comes from outside, or from a file that the disk could not back.
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 _POLL_SECONDS = 0.1
+_HOW_TO_RETRY = "The next process will try again."
 _HOW_TO_SKIP = "TORCHREPARAM_BACKEND=torch skips this and uses plain torch."
 
 
@@ -34,27 +39,49 @@ def build(recipe: Recipe, compiler: Path, entry: Path, *, retry: bool) -> Iterat
     # Even a retry accepts a failure that came while it waited, or n processes would fail in turn.
     forgiven = _failure_time(failure_log) if retry else None
     with lock(entry):
-        if library := cache.intact_library(entry):
+        if library := cache.trusted_library(entry):
             yield library
             return
         if _failure_time(failure_log) not in (None, forgiven):
             raise _failure(failure_log)
+        _remove_abandoned(entry)
 
         with tempfile.TemporaryDirectory(
             prefix="build-", dir=entry, ignore_cleanup_errors=True
         ) as folder:
             log, built = Path(folder, "build.log"), Path(folder, f"{recipe.name}.so")
             status = run_child(recipe, compiler, log)
-            if status in (-signal.SIGKILL, -signal.SIGTERM):
-                raise BuildError(
-                    f"The build was stopped by {signal.Signals(-status).name}. If memory ran "
-                    "out, set MAX_JOBS=1. Run `python -m torchreparam` to try again."
-                )
+            if cause := _interruption(status, _read(log)):
+                raise BuildError(f"The build could not finish: {cause} {_HOW_TO_RETRY}")
             if status != 0:
                 raise _failure(log.replace(failure_log))
             failure_log.unlink(missing_ok=True)
-            # Sources that were edited during the build may not be the ones that the key names.
-            yield cache.publish(built, entry) if recipe.key(compiler) == entry.name else built
+            if recipe.key(compiler) != entry.name:
+                yield built  # Its sources were edited meanwhile, so the key may not name them.
+            else:
+                # Another node may be running its own by now, and on NFS would lose a replaced file.
+                yield cache.trusted_library(entry) or cache.publish(built, entry)
+
+
+def _interruption(status: int, output: str) -> str | None:
+    """The cause and the fix, if the build ended in a way that says nothing of the next one."""
+    if status == 0:  # A build that lost its threads to such a cause must not be kept either.
+        return passing_cause(output.partition("The probe for OpenMP failed")[2])
+    if cause := passing_cause(output):
+        return cause
+    if status < 0 and -status not in _CRASHES:
+        name = {each.value: each.name for each in signal.Signals}.get(-status, f"signal {-status}")
+        return f"it was stopped by {name}. If memory ran out, set MAX_JOBS=1."
+    if status > 0 and not output.strip():
+        return f"it ended with status {status} and no output. Check the free space and memory."
+    return None
+
+
+def _remove_abandoned(entry: Path) -> None:
+    for folder in entry.glob("build-*"):
+        with contextlib.suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _LONGEST_BUILD_SECONDS:
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
@@ -71,8 +98,6 @@ def lock(entry: Path) -> Iterator[None]:
                 fcntl.flock(file, fcntl.LOCK_EX)
             # Closing would not release it if another thread forked meanwhile.
             stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
-            for abandoned in entry.glob("build-*"):
-                shutil.rmtree(abandoned, ignore_errors=True)
         yield
 
 
@@ -82,12 +107,13 @@ def run_child(recipe: Recipe, compiler: Path, log: Path) -> int:
     job = {
         **recipe._asdict(),
         "root": str(recipe.root.absolute()),
+        "ninja": str(ninja),
         "import_path": [os.path.abspath(folder) for folder in sys.path],
     }
     environment = {
         **os.environ,
         "CXX": str(compiler),
-        "PATH": os.pathsep.join([str(ninja.parent), *os.get_exec_path()]),
+        "LANGUAGE": "C",  # The compiler's messages are searched for their cause, in English.
         "NINJA_STATUS": "[%f/%t] ",
         # ccache can't hit from a new folder, and fails where the home folder is read-only.
         "TORCH_NO_COMPILER_WRAPPER": "1",
@@ -96,30 +122,36 @@ def run_child(recipe: Recipe, compiler: Path, log: Path) -> int:
         environment["CUDA_HOME"] = recipe.toolkit.home
     wait = "a few minutes" if recipe.toolkit else "about a minute"
     say(f"building the kernels in {log.parents[1]}, once, in {wait}. {_HOW_TO_SKIP}")
+    output = b""
     with (
-        log.open("wb") as output,
         Progress() as progress,
         subprocess.Popen(
-            [python, CHILD_SCRIPT, json.dumps(job)],
+            # In this way each path reaches the child as the same bytes, whatever the locale.
+            [python, "-Xutf8", CHILD_SCRIPT, json.dumps(job, ensure_ascii=False)],
             cwd=log.parent,
             env=environment,
             stdin=subprocess.PIPE,  # The child stops when this closes, however we end.
-            stdout=output,
+            stdout=subprocess.PIPE,  # A file on a full disk would lose the words that say so.
             stderr=subprocess.STDOUT,
             start_new_session=True,
         ) as child,
     ):
+        assert child.stdout is not None
+        os.set_blocking(child.stdout.fileno(), False)
         while child.poll() is None:
-            steps = re.findall(r"^\[\d+/\d+\]", _read(log), re.MULTILINE)
-            progress.show(steps[-1] if steps else "")
+            output += child.stdout.read() or b""
+            steps = re.findall(rb"^\[\d+/\d+\]", output, re.MULTILINE)
+            progress.show(steps[-1].decode() if steps else "")
             time.sleep(_POLL_SECONDS)
+        output += child.stdout.read() or b""
+    log.write_bytes(output)
     for note in re.findall(r"^torchreparam: (.*)", _read(log), re.MULTILINE):
         say(note)
     return child.returncode
 
 
 def _read(log: Path) -> str:
-    return log.read_text(errors="replace")
+    return log.read_text("utf-8", errors="replace")
 
 
 def _failure_time(log: Path) -> float | None:

@@ -11,7 +11,10 @@ import shlex
 import signal
 import subprocess
 import sys
+import sysconfig
 import threading
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
+from importlib.util import module_from_spec
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +34,8 @@ def _stop_with_parent() -> None:
     os.killpg(os.getpid(), signal.SIGTERM)
 
 
-def _openmp_flags(torch_folder: Path) -> list[str]:
-    """The flags, if any, under which this compiler's OpenMP code runs on torch's own runtime.
+def _openmp_flags(torch_folder: Path) -> tuple[list[str], str]:
+    """The flags under which this compiler's OpenMP code runs on torch's runtime, or why none do.
 
     No runtime is named when linking, so the calls can resolve only to the one that torch loaded.
     A second one would ignore `torch.set_num_threads`, and mix its thread numbers with the first's.
@@ -50,10 +53,12 @@ def _openmp_flags(torch_folder: Path) -> list[str]:
     try:
         subprocess.run(compile_ + flags, check=True, capture_output=True)
         subprocess.run(link, check=True, capture_output=True)
-        ctypes.CDLL(os.path.abspath("probe.so"), os.RTLD_NOW)
-    except (subprocess.CalledProcessError, OSError):
-        return []
-    return flags
+        ctypes.CDLL("./probe.so", os.RTLD_NOW)
+    except subprocess.CalledProcessError as error:
+        return [], f"{error}\n{error.stderr.decode(errors='replace')}"
+    except OSError as error:
+        return [], str(error)
+    return flags, ""
 
 
 def _unit(source: str) -> str:
@@ -63,9 +68,42 @@ def _unit(source: str) -> str:
     return str(unit)
 
 
+def _with_plain_paths(ninja_file: str, folders: list[str]) -> str:
+    """The text, with a link in the current folder in place of each folder that has an odd name.
+
+    `cpp_extension` does not escape `$` or `:` for ninja, nor quote every path for the shell, and
+    nvcc hands its arguments to a shell again.
+    """
+    for index, folder in enumerate(sorted(set(folders), key=len, reverse=True)):
+        if shlex.quote(folder) != folder or ":" in folder or "," in folder:
+            link = Path(f"folder-{index}")
+            link.unlink(missing_ok=True)
+            link.symlink_to(folder)
+            for spelling in folder.replace(" ", "$ "), folder.replace("'", "'\"'\"'"), folder:
+                ninja_file = ninja_file.replace(spelling, link.name)
+    return ninja_file
+
+
+def _import_from_here(name: str) -> None:
+    """The path is relative, because Python and `dlopen` misread some folders' names too."""
+    loader = ExtensionFileLoader(name, f"./{name}.so")
+    loader.exec_module(module_from_spec(ModuleSpec(name, loader, origin=loader.path)))
+
+
 def _build(
-    name: str, root: str, sources: list[str], flags: list[str], toolkit: list[Any] | None
+    name: str,
+    root: str,
+    sources: list[str],
+    flags: list[str],
+    toolkit: list[Any] | None,
+    ninja: str,
 ) -> None:
+    ninja_folder = os.path.dirname(ninja)
+    if os.pathsep in ninja_folder:  # PATH has no way to name such a folder.
+        os.symlink(ninja_folder, "ninja-folder")
+        ninja_folder = "ninja-folder"
+    os.environ["PATH"] = os.pathsep.join([ninja_folder, *os.get_exec_path()])
+
     import torch
     from torch.utils import cpp_extension
 
@@ -76,14 +114,23 @@ def _build(
 
         include_paths.append(pybind11.get_include())
 
-    openmp = [] if toolkit else _openmp_flags(torch_folder)
+    openmp, obstacle = ([], "") if toolkit else _openmp_flags(torch_folder)
     # The OpenMP runtime is reached through torch's libraries, so the linker must not drop them.
     link_flags = ["-Wl,--no-as-needed"] if sys.platform == "linux" else []
 
-    # `cpp_extension` hands this path to the shell unquoted.
-    if shlex.quote(cpp_extension.TORCH_LIB_PATH) != cpp_extension.TORCH_LIB_PATH:
-        os.symlink(cpp_extension.TORCH_LIB_PATH, "torch-lib")
-        cpp_extension.TORCH_LIB_PATH = "torch-lib"
+    folders = [
+        os.getcwd(),
+        *include_paths,
+        str(torch_folder),
+        sysconfig.get_path("include", scheme="posix_prefix"),
+        os.path.dirname(os.environ["CXX"]),
+        *(toolkit or [])[:1],
+    ]
+    write = cpp_extension._maybe_write
+    cpp_extension._maybe_write = lambda filename, new_content: write(
+        filename, _with_plain_paths(new_content, folders)
+    )
+    cpp_extension._import_module_from_library = lambda *_, **__: _import_from_here(name)
 
     cpp_extension.load(
         name,
@@ -96,7 +143,8 @@ def _build(
         build_directory=os.getcwd(),
         verbose=True,
     )
-    if not openmp and not toolkit:
+    if obstacle:
+        print(f"The probe for OpenMP failed: {obstacle}")
         print(
             f"torchreparam: {os.environ['CXX']} can't use torch's OpenMP runtime, so the kernels "
             "will run on one thread. On Linux, CXX=g++ gives them all."

@@ -13,6 +13,7 @@ import torch
 from . import loader, verdict
 from .errors import BuildError
 from .recipe import FLAGS, Recipe, Toolkit, source_root
+from .toolchain import check_platform
 
 _NVCC_FLAGS = (
     "-O2",
@@ -26,6 +27,7 @@ _OLDEST_CARD = (7, 0)  # for __grid_constant__
 
 def load_checked(*, retry: bool) -> ModuleType:
     """The module, if its kernels have passed their self-check on each kind of card here."""
+    check_platform()  # This comes first, so that nobody is told to install a toolkit in vain.
     recipe = cuda_recipe()
     module = loader.load(recipe, retry=retry)
     current = torch.cuda.current_device()
@@ -95,18 +97,13 @@ def _candidates(version: str) -> Iterator[str]:
 def _ask(nvcc: str) -> tuple[Path, str] | None:
     """nvcc knows its own folder, which the path of a wrapper script does not tell."""
     try:
-        told = subprocess.run(
-            [nvcc, "--version"], capture_output=True, text=True, timeout=60
-        ).stdout
+        told = subprocess.run([nvcc, "--version"], capture_output=True, timeout=60).stdout
         plan = subprocess.run(
-            [nvcc, "--dryrun", "-E", "-x", "cu", os.devnull],
-            capture_output=True,
-            text=True,
-            timeout=60,
+            [nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, timeout=60
         ).stderr
     except (OSError, subprocess.TimeoutExpired):
         return None
-    version = re.search(r"\bV(\d+\.\d+\.\d+)", told)
-    here = re.search(r"^#\$ _HERE_=(.+)$", plan, re.MULTILINE)
+    version = re.search(r"\bV(\d+\.\d+\.\d+)", os.fsdecode(told))
+    here = re.search(r"^#\$ _HERE_=(.+)$", os.fsdecode(plan), re.MULTILINE)
     folder = Path(here[1]) if here else Path(nvcc).resolve().parent
     return version and (folder.absolute().parent, version[1])

@@ -2,13 +2,19 @@
 
 import contextlib
 import importlib.util
+import re
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
 from . import cache, prebuilt
-from .errors import BuildError
+from .errors import BuildError, passing_cause
 from .recipe import Recipe, cpu_recipe
 from .toolchain import find_compiler
+
+# `dlopen` expands these names, and Python from 3.12 refuses bytes that the locale can't decode.
+_UNLOADABLE = re.compile(r"\$\{?(ORIGIN|LIB|PLATFORM)|[\udc80-\udcff]")
 
 
 def load(recipe: Recipe, *, retry: bool = False) -> ModuleType:
@@ -17,7 +23,7 @@ def load(recipe: Recipe, *, retry: bool = False) -> ModuleType:
     A recent failure of the same build is raised again at once, unless `retry` is set.
     """
     if library := prebuilt.find(recipe):
-        with contextlib.suppress(BuildError):  # as where the system's libraries are older
+        with contextlib.suppress(BuildError, OSError):  # as where the system's libraries are older
             return import_library(recipe.name, library)
     try:
         return _load_or_build(recipe, retry)
@@ -40,9 +46,8 @@ def _load_or_build(recipe: Recipe, retry: bool) -> ModuleType:
     try:
         compiler = find_compiler()
         key = recipe.key(compiler)
-        for entry in cache.entries(key):
-            if library := cache.intact_library(entry):
-                return import_library(recipe.name, library)
+        if library := cache.find(key):
+            return import_library(recipe.name, library)
 
         from .builder import build  # Only a miss pays for these imports.
 
@@ -50,19 +55,34 @@ def _load_or_build(recipe: Recipe, retry: bool) -> ModuleType:
             return import_library(recipe.name, library)
     except OSError as error:
         raise BuildError(
-            f"{error}. Check that path and the free space, "
+            passing_cause(str(error))
+            or f"{error}. Check that path and the free space, "
             "or set TORCH_EXTENSIONS_DIR to another folder."
         ) from error
 
 
 def import_library(name: str, library: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(name, library)
-    assert spec is not None and spec.loader is not None
     try:
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        with _loadable(library) as path:
+            spec = importlib.util.spec_from_file_location(name, path)
+            assert spec is not None and spec.loader is not None
+            module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
     except ImportError as error:
         raise BuildError(
             f"The built library does not load: {error}. Delete {library.parent} to build it again."
         ) from error
+    module.__file__ = str(library)
     return module
+
+
+@contextlib.contextmanager
+def _loadable(library: Path) -> Iterator[Path]:
+    """The library's own path, or a short-lived link to it if that can't be loaded."""
+    if not _UNLOADABLE.search(str(library)):
+        yield library
+        return
+    parent = "/tmp" if _UNLOADABLE.search(tempfile.gettempdir()) else None
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        (link := Path(folder, library.name)).symlink_to(library.absolute())
+        yield link

@@ -9,9 +9,13 @@ from pathlib import Path
 from .errors import BuildError
 
 
-def find_compiler() -> Path:
+def check_platform() -> None:
     if sys.platform == "win32":
         raise BuildError("The kernels need GCC or Clang on Linux or macOS. On Windows, use WSL.")
+
+
+def find_compiler() -> Path:
+    check_platform()
     chosen = os.environ.get("CXX")
     for name in [chosen] if chosen else ["c++", "g++", "clang++"]:
         if found := shutil.which(name):
@@ -35,7 +39,7 @@ def find_ninja() -> Path:
     except ImportError:
         found = None
     else:
-        found = shutil.which("ninja", path=BIN_DIR)
+        found = shutil.which(os.path.join(BIN_DIR, "ninja"))
     found = found or shutil.which("ninja")
     if found is None:
         raise BuildError("ninja was not found. Install it with `pip install ninja`.")

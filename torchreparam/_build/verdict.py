@@ -4,21 +4,23 @@ The check runs in a process of its own. A kernel that faults would leave the cal
 unusable, and the caller may be anywhere: in a graph's capture, or in the middle of a seeded run.
 """
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
+import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .errors import BuildError
+from .errors import BuildError, passing_cause
 from .recipe import digest
 from .toolchain import find_python
 
 CHECK = Path(__file__).parents[1] / "_self_check"
 WRONG = 70  # the check's exit status when it has found a kernel at fault
 # Any other ending, such as on a busy card or at a signal from outside, is no verdict.
-_FAILURES = (WRONG, -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGFPE)
+_FAILURES = (WRONG, -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGFPE)
 _PASSED = "passed\n"
 _SECONDS = 600
 
@@ -46,7 +48,7 @@ def require_pass(
 
 def _read(path: Path) -> str | None:
     try:
-        return path.read_text() or None
+        return path.read_text("utf-8", errors="replace") or None
     except OSError:
         return None
 
@@ -61,7 +63,7 @@ def _decide(name: str, library: Path, devices: Sequence[str], path: Path, stale:
         for device in devices:
             say(f"checking the kernels on {device}, once.")
             status, output = _run(name, library, device)
-            if status == 0 or status in _FAILURES:
+            if status == 0 or (status in _FAILURES and not passing_cause(output)):
                 break
         else:
             raise BuildError(
@@ -69,30 +71,34 @@ def _decide(name: str, library: Path, devices: Sequence[str], path: Path, stale:
                 "Run `python -m torchreparam` once while the card is free."
             )
         verdict = _PASSED if status == 0 else output
-        try:
-            (draft := path.with_suffix(f".{os.getpid()}")).write_text(verdict)
-            draft.replace(path)
-        except OSError:
-            pass  # A cache that can't be written to only costs the next process the same check.
+        draft = path.with_suffix(f".{uuid.uuid4().hex}")  # Nodes may have the same process ids.
+        # A cache that can't be written to only costs the next process the same check.
+        with contextlib.suppress(OSError):
+            try:
+                draft.touch(0o664)
+                draft.write_text(verdict, "utf-8")
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
         return verdict
 
 
 def command(name: str, library: Path, device: str) -> list[str]:
-    return [find_python(), "-m", "torchreparam._self_check", name, str(library), device]
+    # The parent's torch and package, wherever it found them. PYTHONPATH can't hold a `:`.
+    folders = [str(CHECK.parents[1]), *map(os.path.abspath, sys.path)]
+    program = (
+        f"import os, runpy, sys; sys.path[:] = map(os.fsdecode, {[*map(os.fsencode, folders)]}); "
+        "runpy.run_module('torchreparam._self_check', run_name='__main__')"
+    )
+    return [find_python(), "-c", program, name, str(library), device]
 
 
 def _run(name: str, library: Path, device: str) -> tuple[int, str]:
-    # The parent's torch and package, wherever it found them.
-    folders = [str(CHECK.parents[1]), *map(os.path.abspath, sys.path)]
     try:
         done = subprocess.run(
             command(name, library, device),
             cwd=library.parent,
-            env={
-                **os.environ,
-                "PYTHONPATH": os.pathsep.join(folders),
-                "TORCHREPARAM_BACKEND": "torch",
-            },
+            env={**os.environ, "TORCHREPARAM_BACKEND": "torch"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

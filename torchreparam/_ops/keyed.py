@@ -108,7 +108,8 @@ def _batch_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
     return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
 
-_library = torch.library.Library("torchreparam", "DEF")
+# torch notes the caller's file name, and raises if the locale can't decode it. `eval` has none.
+_library: torch.library.Library = eval('torch.library.Library("torchreparam", "DEF")')
 
 
 def _register(
