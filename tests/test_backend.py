@@ -40,6 +40,7 @@ def loader(monkeypatch):
     """The state of a new process in mode "auto", with a loader that builds nothing."""
     for name, value in {
         "_default": "auto",
+        "_all_want_kernels": True,
         "_modules": {},
         "_failures": {},
         "_warned": set(),

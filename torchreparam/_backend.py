@@ -12,7 +12,8 @@ from types import ModuleType
 
 import torch
 
-_MODES = ("auto", "native", "torch")
+_KERNEL_MODES = ("auto", "native")
+_MODES = (*_KERNEL_MODES, "torch")
 
 
 class _Setting:
@@ -37,6 +38,8 @@ _thread = _Thread()
 # The open blocks, oldest first, each with the variables of the thread that opened it.
 _blocks: dict[_Setting, dict[str, _Setting]] = {}
 _blocks_lock = threading.RLock()
+# While no thread can be in mode "torch", a call is spared the slower look at its own thread.
+_all_want_kernels = _default in _KERNEL_MODES
 
 # By the type of device.
 _modules: dict[str, ModuleType] = {}
@@ -101,7 +104,9 @@ def _switched_to(mode: str) -> Iterator[None]:
 
 
 def _follow_open_blocks(owner: dict[str, _Setting]) -> None:
+    global _all_want_kernels
     blocks = _blocks.copy()  # The garbage collector may end a block at any moment.
+    _all_want_kernels = {_default, *(block.mode for block in blocks)} <= {*_KERNEL_MODES}
     _process.mode = next((block.mode for block in reversed(blocks)), _default)
     owner["setting"] = next((each for each in reversed(blocks) if blocks[each] is owner), _process)
 
@@ -121,7 +126,7 @@ def _bad_mode(name: str, value: object) -> ValueError:
 def extension(device_type: str = "cpu") -> ModuleType | None:
     """The native module for a type of device, built if need be, or None for plain torch."""
     module = _modules.get(device_type)
-    if module is not None and _thread.setting.mode in ("auto", "native"):
+    if module is not None and (_all_want_kernels or _thread.setting.mode in _KERNEL_MODES):
         return module
     current = mode()
     if current == "torch" or (current == "auto" and device_type in _warned):
