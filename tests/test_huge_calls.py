@@ -79,7 +79,6 @@ def assert_usable():
     loc, value = torch.randn(300), torch.randn(200, 1)
     expected = torch.distributions.Normal(loc, 1.0).log_prob(value).sum(-1)
     torch.testing.assert_close(normal(loc).log_prob(value), expected)
-    assert torch.is_grad_enabled()
 
 
 # Each would take several seconds or more, and touches little memory before it is stopped.
@@ -108,6 +107,7 @@ LONG_CALLS = {
 def test_what_a_signal_handler_raises_stops_a_long_call(name, threads):
     with pytest.raises(RaisedByHandlerError), inside_native_calls(stop):
         LONG_CALLS[name]()
+    assert torch.is_grad_enabled()
     assert_usable()
 
 
@@ -135,6 +135,7 @@ def test_it_stops_a_long_backward(name):
 
     with pytest.raises(RaisedByHandlerError):
         ever_longer()
+    assert torch.is_grad_enabled()
     assert_usable()
 
 
