@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,7 +49,10 @@ def common_shape(**shapes: torch.Size) -> torch.Size:
         result = [1] * (len(shape) - len(result)) + result
         for dim in range(-len(shape), 0):
             if result[dim] == 1:
-                result[dim] = shape[dim]
+                # A trace's sizes are tensors, and either of two that are 1 now may be larger later.
+                held: Any = result[dim]
+                is_traced = isinstance(held, Tensor)
+                result[dim] = held.where(held != 1, shape[dim]) if is_traced else shape[dim]
             elif shape[dim] != 1 and shape[dim] != result[dim]:
                 listed = " and ".join(f"{name} {tuple(each)}" for name, each in shapes.items())
                 raise RuntimeError(f"the shapes of {listed} don't broadcast")

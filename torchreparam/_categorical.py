@@ -226,7 +226,7 @@ class Categorical(RowAttributes, _TorchCategorical, Lacking):
         padded = (1,) * (index.dim() - len(batch)) + tuple(batch)
         shared = [dim for dim, size in enumerate(padded) if size == 1]
         order = shared + [dim for dim, size in enumerate(padded) if size != 1]
-        squeezed = rows.tensor.squeeze([dim for dim, size in enumerate(batch) if size == 1])
+        squeezed = rows.tensor.reshape(*[size for size in batch if size != 1], self._num_events)
         log_prob, *entropy = ops.score(
             Rows(squeezed, rows.is_logits), request, index.permute(order)
         )

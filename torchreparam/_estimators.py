@@ -45,7 +45,7 @@ def reinforce(cost: Tensor, *log_probs: Tensor, baseline: Baseline | None = None
 
     # The ratio of the draws' probability to its present value, less 1: zero, with every derivative.
     shifts = [_aligned(displacement(log_prob.to(working)), cost) for log_prob in log_probs]
-    excess = torch.expm1(sum(shifts[1:], shifts[0]))
+    excess = sum(shifts[1:], shifts[0]).exp() - 1
     advantage = cost.to(working)
     if baseline is not None:
         level = _baseline_for(cost, baseline, working)

@@ -76,7 +76,7 @@ class Normal(Fused, _TorchNormal, Lacking):
         if not (loc.is_cpu and spread.is_cpu):
             check_same_device(**{"loc": loc, name: spread})
         shape = loc.shape
-        if shape != spread.shape:
+        if shape != spread.shape or torch.jit.is_tracing():
             shape = common_shape(**{"loc": shape, name: spread.shape})
         is_log = log_scale is not None
         if gradients_are_off():

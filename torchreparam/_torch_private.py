@@ -54,8 +54,11 @@ def kl_rule(p: type, q: type) -> Any:
 
 
 def all_true(condition: Tensor) -> Tensor:
-    """`condition.all()`, but under vmap it spans the batch, so that `bool` can read it."""
-    return torch._is_all_true(condition)
+    """`condition.all()`, but under vmap it spans the batch, so that `bool` can read it.
+
+    ONNX's exporters don't know the private op, so it is kept for where it is needed.
+    """
+    return torch._is_all_true(condition) if is_in_transform() else condition.all()
 
 
 def assert_later(verdict: Tensor, message: str) -> None:

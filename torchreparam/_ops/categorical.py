@@ -13,6 +13,7 @@ from torchreparam._ops.fallback import FORMULAS
 from torchreparam._ops.generator import check_generator
 from torchreparam._ops.keyed import key_for
 from torchreparam._ops.left_out import by_row
+from torchreparam._ops.portable import can_search, descending_order
 from torchreparam._ops.rows import Rows, entropy_of
 from torchreparam._ops.validate import require
 
@@ -104,11 +105,15 @@ def classes_at(rows: Rows, request: int, uniforms: Tensor) -> Tensor:
     """The first class whose running sum exceeds each uniform's share of the total."""
     weights = rows.weights(rows.working)
     sums = weights.cumsum(-1, dtype=rows.widest)
+    shares = _draws_last(rows, request, uniforms).clamp(max=1 - torch.finfo(sums.dtype).eps / 2)
+    # A parallel scan may round a masked class's sum above the one before it.
+    if not can_search(shares.shape[-1]):
+        sums = torch.where(weights > 0, sums, 0.0)
+        exceeds = sums.unsqueeze(-2) > (shares * sums.amax(-1, keepdim=True)).unsqueeze(-1)
+        return _shaped_like(uniforms, request, exceeds.int().argmax(-1))
     if not sums.is_cpu or torch.compiler.is_compiling():
-        # A parallel scan may round a masked class's sum above the one before it.
         sums = torch.where(weights > 0, sums, 0.0).cummax(-1).values
-    below_one = 1 - torch.finfo(sums.dtype).eps / 2
-    thresholds = _draws_last(rows, request, uniforms).clamp(max=below_one) * sums[..., -1:]
+    thresholds = shares * sums[..., -1:]
     found = torch.searchsorted(sums.contiguous(), thresholds.contiguous(), right=True)
     return _shaped_like(uniforms, request, found.clamp(max=sums.shape[-1] - 1))
 
@@ -118,13 +123,13 @@ def _draws_last(rows: Rows, request: int, tensor: Tensor) -> Tensor:
         return tensor
     batch = rows.tensor.shape[:-1]
     draws = math.prod(tensor.shape[: tensor.dim() - len(batch)])
-    return tensor.reshape(draws, *batch).movedim(0, -1)
+    return tensor.reshape(draws, *batch).movedim(0, len(batch))
 
 
 def _shaped_like(original: Tensor, request: int, tensor: Tensor) -> Tensor:
     if request & DRAWS_LAST:
         return tensor
-    return tensor.movedim(-1, 0).contiguous().view(original.shape)
+    return tensor.movedim(tensor.dim() - 1, 0).contiguous().view(original.shape)
 
 
 def _race(rows: Rows, uniforms: Tensor, draws: int) -> Tensor:
@@ -141,7 +146,7 @@ def _race(rows: Rows, uniforms: Tensor, draws: int) -> Tensor:
     # Far below the largest logit the noise is rounded out of the score. Sorting by the noise
     # first lets it break those ties.
     noise, order = (-(-uniforms.clamp(min=limits.tiny).log()).log()).sort(descending=True)
-    ranks = (logs.gather(-1, order) + noise).argsort(descending=True, stable=True)
+    ranks = descending_order(logs.gather(-1, order) + noise)
     return order.gather(-1, ranks[..., :draws])
 
 
@@ -164,15 +169,18 @@ def _conditional_log_probs(rows: Rows, index: Tensor) -> Tensor:
 
     # The last term is all that was left for the last draw, and each other is one draw.
     largest = left.detach().amax(-1, keepdim=True)
-    own = torch.cat([picked.detach()[..., :-1], largest], -1)
-    reference = own.flip(-1).cummax(-1).values.flip(-1)
+    reference = torch.cat([picked.detach()[..., :-1], largest], -1)
+    steps = [1]
+    while steps[-1] * 2 < index.shape[-1]:
+        steps.append(steps[-1] * 2)
+    for step in steps:  # a running maximum from the back, as ONNX has no `cummax`
+        ahead = torch.cat([reference[..., step:], reference[..., -step:]], -1)
+        reference = torch.maximum(reference, ahead)
     weights = weight(picked, reference)
     total = torch.cat([weights[..., :-1], weight(left, largest).sum(-1, keepdim=True)], -1)
-    step = 1
-    while step < index.shape[-1]:
+    for step in steps:
         later = total[..., step:] * weight(reference[..., step:], reference[..., :-step])
         total = total + torch.nn.functional.pad(later, (0, step))
-        step *= 2
     if rows.is_logits:
         return picked - reference - total.log()
     return weights.clamp(min=torch.finfo(weights.dtype).tiny).log() - total.log()

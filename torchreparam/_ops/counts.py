@@ -6,12 +6,14 @@ import operator
 import torch
 from torch import Tensor
 
+from torchreparam._ops.categorical import classes_at
 from torchreparam._ops.dispatch import kernels_for
 from torchreparam._ops.distributed import gathered, is_distributed
 from torchreparam._ops.fallback import FORMULAS
 from torchreparam._ops.generator import check_generator, source
 from torchreparam._ops.keyed import key_for
 from torchreparam._ops.left_out import by_row
+from torchreparam._ops.portable import is_for_onnx
 from torchreparam._ops.rows import Rows, entropy_of
 from torchreparam._ops.saving import savable
 
@@ -34,6 +36,8 @@ def draw(rows: Rows, totals: Tensor, generator: torch.Generator | None) -> Tenso
     classes = rows.tensor.shape[-1]
     if totals.is_meta:  # where torch has no `binomial`
         return totals.new_empty((*totals.shape, classes), dtype=rows.widest)
+    if is_for_onnx():  # nor has ONNX
+        return _trial_by_trial(rows, totals, generator)
     # The trials go down a binary tree over the classes, which takes log(classes) calls.
     level, pairs = rows.weights(rows.widest), []
     while level.shape[-1] > 1:
@@ -51,6 +55,14 @@ def draw(rows: Rows, totals: Tensor, generator: torch.Generator | None) -> Tenso
         to_left = torch.where(left <= right, drawn, counts - drawn)
         counts = torch.stack([to_left, counts - to_left], -1).flatten(-2)[..., :width]
     return counts.expand(*totals.shape, classes).contiguous()
+
+
+def _trial_by_trial(rows: Rows, totals: Tensor, generator: torch.Generator | None) -> Tensor:
+    trials = torch.arange(totals.max(), device=totals.device)  # type: ignore[call-overload]
+    is_made = trials.view(-1, *[1] * totals.dim()) < totals
+    index = classes_at(rows, 0, rows.uniforms(is_made.shape, generator))
+    classes = torch.arange(rows.tensor.shape[-1], device=totals.device)
+    return ((index.unsqueeze(-1) == classes) & is_made.unsqueeze(-1)).sum(0).to(rows.widest)
 
 
 def _binomial(trials: Tensor, prob: Tensor, generator: torch.Generator | None) -> Tensor:

@@ -51,7 +51,7 @@ class Spread(NamedTuple):
         # Halving loses a subnormal's last bit, which can't matter beside a scale above 1.
         large = self.tensor.detach() > (0 if self.is_log else 1)
         half = torch.add(self.tensor.new_ones(()), large, alpha=-0.5)
-        return self.divide(torch.addcmul(value * half, loc, half, value=-1)) / half
+        return self.divide(value * half - loc * half) / half
 
 
 class Member(NamedTuple):
@@ -221,10 +221,12 @@ class Op:
         if self.routed:  # as `passes_through_draw` in csrc/math/formula.h
             formula = partial(formula, least=2.0 ** (-10 if dtype == torch.float16 else -40))
         for position, output in enumerate(by_element(formula, inputs)):
-            if output.shape != tuple(shape):
+            # A size that is 1 while a trace is made may be larger when it runs.
+            if output.shape != tuple(shape) or torch.jit.is_tracing():
                 # A copy, not a view, so that the result can be edited in place.
                 wider = torch.broadcast_tensors(output, output.new_empty(()).expand(shape))[0]
-                output = output if wider.shape == output.shape else wider.clone()
+                is_same = wider.shape == output.shape and not torch.jit.is_tracing()
+                output = output if is_same else wider.clone()
             if position == self.summed and event_dims > 0:
                 output = output.sum(tuple(range(-event_dims, 0)))
             if dtype != working and not (for_total and position == self.summed):

@@ -36,14 +36,17 @@ def log_of_ratio(a: Tensor, b: Tensor, difference: Tensor) -> Tensor:
 
 
 def _kl(z: Tensor, log_ratio: Tensor) -> Tensor:
-    """z²/2 + (exp(x) - 1 - x) / 2 with x = 2 log_ratio. Near x = 0 the bracket cancels."""
-    close = log_ratio.abs() < 0.05
+    """z²/2 + (exp(x) - 1 - x) / 2 with x = 2 log_ratio. Near x = 0 the bracket cancels.
+
+    Its series reaches far enough that the rest needs no `expm1`, which ONNX lacks.
+    """
+    close = log_ratio.abs() < 0.25
     x = torch.where(close, log_ratio * 2, 0.0)
-    last = 11 if x.dtype == torch.float64 else 6
+    last = 15 if x.dtype == torch.float64 else 8
     series = x / math.factorial(last)
     for power in range(last - 1, 1, -1):
         series = (series + 1 / math.factorial(power)) * x
-    apart = (log_ratio * 2).expm1() * 0.5 - log_ratio.clamp(max=1000)  # not inf - inf
+    apart = ((log_ratio * 2).exp() - 1) * 0.5 - log_ratio.clamp(max=1000.0)  # not inf - inf
     return (z * 0.5) * z + torch.where(close, series * x * 0.5, apart)
 
 

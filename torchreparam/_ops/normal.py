@@ -8,6 +8,7 @@ from torch import Tensor
 from torchreparam._arguments import gradients_are_off
 from torchreparam._ops.elementwise import Op, Spread
 from torchreparam._ops.left_out import MODERATE
+from torchreparam._ops.portable import is_for_onnx
 from torchreparam._ops.validate import has_values, lies_within
 from torchreparam._torch_private import is_exporting, is_in_transform
 
@@ -33,8 +34,9 @@ def normal_rsample_and_log_prob(
 ) -> tuple[Tensor, Tensor]:
     (sample,) = normal_rsample(noise, loc, spread)
     # The log-prob does not change with `loc`, but `autograd.grad` must be able to ask. A sum over
-    # none of it saves nothing for backward.
-    return sample, log_density(noise, spread.log_scale() + loc.unsqueeze(0)[:0].sum(0))
+    # none of it saves nothing for backward. An ONNX exporter would take that for an empty shape.
+    zero = 0.0 if is_for_onnx() else loc.unsqueeze(0)[:0].sum(0)
+    return sample, log_density(noise, spread.log_scale() + zero)
 
 
 def normal_sample_and_log_prob(noise: Tensor, loc: Tensor, spread: Spread) -> tuple[Tensor, Tensor]:
@@ -87,7 +89,7 @@ def z_score(value: Tensor, loc: Tensor, spread: Spread, log_scale: Tensor) -> Te
     still, largest = spread.detach(), torch.finfo(value.dtype).max
     z = still.standardize(value.detach(), loc.detach())
     shift = still.divide(displacement(value) - displacement(loc))
-    steepness = (z.abs() - largest).clamp(1, largest)  # 1 for a finite z, with no mask to save
+    steepness = (z.abs() - largest).clamp(1.0, largest)  # 1 for a finite z, with no mask to save
     moved = z.clamp(-largest, largest) + shift * steepness
     return moved * torch.exp(-displacement(log_scale))
 
@@ -111,6 +113,8 @@ def displacement(x: Tensor) -> Tensor:
         zero = x.clone()
         zero.detach().zero_()
         return zero
+    if is_for_onnx():  # which has no gradients, and whose `nan_to_num` gives a scalar a dimension
+        return torch.zeros_like(x)
     return torch.nan_to_num(x - x.detach(), nan=0.0)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchreparam._ops.elementwise import Spread
 from torchreparam._ops.left_out import by_element
+from torchreparam._ops.portable import erfc
 
 Formula = Callable[[Tensor, Tensor, Spread], Tensor]
 
@@ -28,7 +29,7 @@ def _guarded(formula: Formula) -> Formula:
 @_guarded
 def cdf(value: Tensor, loc: Tensor, spread: Spread) -> Tensor:
     z, limit = _standardize(value, loc, spread, lowest=-_SATURATED)
-    return 0.5 * torch.special.erfc(torch.where(limit.isinf(), limit, z) * -_ROOT_HALF)
+    return 0.5 * erfc(torch.where(limit.isinf(), limit, z) * -_ROOT_HALF)
 
 
 @_guarded
