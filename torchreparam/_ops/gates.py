@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchreparam import _torch_private
+from torchreparam._ops.distributed import is_distributed
 
 
 def enter(in_rows: bool, *tensors: Tensor) -> list[Tensor]:
@@ -76,6 +77,11 @@ class _Entrance(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         token, known = ctx.saved_tensors
+        if is_distributed(token):  # autograd fills in a missing gradient with ordinary zeros
+            gradients = tuple(
+                each if is_distributed(each) else token.new_zeros(each.shape, dtype=each.dtype)
+                for each in gradients
+            )
         is_used = gradients[0] != 0 if known is None else known
         kept = [_without_unused_nans(each, is_used) for each in gradients[1:]]
         if torch.is_grad_enabled():
