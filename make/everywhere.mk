@@ -3,7 +3,7 @@ TORCHES ?= 2.11.0 2.13.0 2.14.1
 
 .PHONY: test-clients test-slow test-torches
 
-# Stable-Baselines3, Zuko, Pyro and transformers. The first run downloads distilgpt2.
+# The libraries of docs/libraries.md. The first run downloads distilgpt2.
 test-clients: $(INSTALLED)-clients
 	$(BIN)/python -m pytest $(wildcard tests/clients/*.py) $(ARGS)
 

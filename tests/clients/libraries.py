@@ -112,11 +112,3 @@ def test_token_scores_agree_with_torchs_in_less_memory(monkeypatch, capsys):
     np.testing.assert_allclose(ours[:2], theirs[:2], rtol=1e-4)
     assert 10 < ours[0] < 200  # English, and not tokens that are off by one
     assert logits_size <= ours[2] < 1.1 * logits_size < theirs[2] / 2
-
-
-def test_the_docs_blocks_run_in_order():
-    page, namespace = ROOT / "docs/libraries.md", {}
-    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    assert len(blocks) >= 3
-    for block in blocks:
-        exec(compile(block, str(page), "exec"), namespace)

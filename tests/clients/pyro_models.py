@@ -132,3 +132,15 @@ def test_kl_is_pyros_with_no_ambiguous_rule(p_of, q_of):
 
 def test_to_event_can_be_undone():
     assert type(ours.Normal(DATA, 1.0).to_event().to_event(-2)) is ours.Normal
+
+
+def test_a_guide_scores_its_saturated_draws():
+    loc = torch.tensor([12.0], requires_grad=True)
+
+    def guide():
+        with pyro.plate("draws", 100_000):
+            pyro.sample("action", ours.TanhNormal(loc, 0.3).to_event(1))
+
+    mean = poutine.trace(guide).get_trace().log_prob_sum() / 100_000
+    assert mean.item() == pytest.approx(22.399, abs=0.01)
+    assert torch.autograd.grad(mean, loc)[0].item() == pytest.approx(2, abs=1e-4)
