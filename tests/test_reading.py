@@ -156,9 +156,12 @@ def test_a_read_outlives_a_step_as_torchs_does():
     logits = T([0.0, 1.0], requires_grad=True)
     ours, theirs = tr.Categorical(logits=logits), td.Categorical(logits=logits)
     assert_close(ours.logits, theirs.logits)
+    earlier = checkpoint(ours.entropy, use_reentrant=False)
     with torch.no_grad():
         logits[0] = 5
     assert_close(ours.entropy(), theirs.entropy())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        earlier.backward()
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

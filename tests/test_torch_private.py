@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import cpp_extension
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchreparam as tr
@@ -45,6 +46,44 @@ def test_the_gamma_samplers_take_a_generator(sampler):
     found = sampler(torch.ones(5), generator=torch.Generator().manual_seed(1))
     torch.manual_seed(1)
     assert torch.equal(found, sampler(torch.ones(5)))
+
+
+def test_what_counts_as_plain_eager():
+    x, seen = torch.ones(2, requires_grad=True), []
+
+    def look(tensor):
+        seen.append(private.is_plain_eager())
+        return tensor.sin()
+
+    torch.no_grad()(look)(x)
+    checkpoint(look, x, use_reentrant=False).sum().backward()
+    torch.vmap(look)(x)
+    make_fx(look)(x)
+    checkpoint(look, x, use_reentrant=True).sum().backward()
+    assert seen == [True, False, False, False, False, True, False]
+
+
+def test_an_edit_shows_in_the_version_and_a_wrapper_has_no_storage():
+    def edit(tensor):
+        tensor = tensor.clone()
+        before = private.version_of(tensor)
+        tensor.mul_(2)
+        seen.append((private.version_of(tensor) > before, private.has_storage(tensor)))
+        return tensor.sum()
+
+    seen, func = [], torch.func
+    for call in (edit, func.vmap(edit), func.grad(edit), func.vmap(func.grad(edit))):
+        call(torch.ones(2))
+    assert seen == [(True, True)] + [(True, False)] * 3
+    with torch.inference_mode():
+        assert private.version_of(torch.ones(2)) is None
+
+
+def test_a_hook_or_a_retained_gradient_shows():
+    hooked, retained, plain = (torch.ones(2, requires_grad=True) + 1 for _ in range(3))
+    hooked.register_hook(print)
+    retained.retain_grad()
+    assert [private.is_watched(each) for each in (hooked, retained, plain)] == [True, True, False]
 
 
 def test_the_search_for_a_kl_rule():

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchreparam._ops.normal import displacement
 from torchreparam._ops.rows import Rows
-from torchreparam._torch_private import is_plain_eager, is_watched, version_of
+from torchreparam._torch_private import is_in_backward, is_plain_eager, is_watched, version_of
 
 # How many attributes that can't be handed out again are watched for an edit.
 _WATCHED = 8
@@ -42,15 +42,20 @@ class RowAttributes:
     _built_by_compiler = False
     # The attribute was deleted, so that a subclass which is an `nn.Module` could register its own.
     _given_up = False
+    # The given tensor was edited, and an attribute that had been read has taken its place.
+    _outlived = False
 
-    _STATE = ("_rows", "_public", "_version_held", "_readings", "_built_by_compiler", "_num_events")
+    _STATE = (
+        *("_rows", "_public", "_version_held", "_readings"),
+        *("_built_by_compiler", "_outlived", "_num_events"),
+    )
 
     @property
     def param_shape(self) -> torch.Size:
         return torch.Size((*self._batch_shape, self._num_events))
 
     def _hold(self, rows: Rows, public: bool) -> None:
-        self._rows, self._public, self._readings = rows, public, ()
+        self._rows, self._public, self._readings, self._outlived = rows, public, (), False
         self._built_by_compiler = is_blind = is_dynamo_compiling()
         self._version_held = None if public or is_blind else version_of(rows.tensor)
         self._num_events = rows.tensor.shape[-1]
@@ -61,7 +66,9 @@ class RowAttributes:
             return Rows(getattr(self, self._rows.name), self._rows.is_logits)
         if self._readings:
             self._take_up_edits()
-        if _was_edited(self._rows.tensor, self._version_held):
+        # A checkpoint's rerun must compute from what its first run did.
+        is_late_rerun = self._outlived and not is_dynamo_compiling() and is_in_backward()
+        if is_late_rerun or _was_edited(self._rows.tensor, self._version_held):
             raise RuntimeError(
                 f"the {self._rows.name} that this distribution was built from have been modified "
                 "by an inplace operation: build it again, or give it a clone"
@@ -124,7 +131,9 @@ class RowAttributes:
             # The tensor that was given has moved on, but a copy of it is as good as torch's.
             for reading in self._readings:
                 if reading.is_reusable and reading.rows.is_logits == source.is_logits:
-                    return self._hold(reading.rows, public=True)
+                    self._hold(reading.rows, public=True)
+                    self._outlived = True
+                    return
         is_outside = is_plain_eager()
         self._readings = tuple(
             each

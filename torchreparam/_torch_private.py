@@ -104,12 +104,12 @@ def is_plain_eager() -> bool:
     """Whether a tensor that is made now will be good anywhere else.
 
     Not so under a compiler, a tracer or a transform, nor under hooks on saved tensors, which is how
-    a checkpoint drops what its backward will make again.
+    a checkpoint drops what it will make again, nor in backward, where it does so.
     """
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
     has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-    return not (has_hooks or is_in_transform() or has_no_values())
+    return not (has_hooks or is_in_backward() or is_in_transform() or has_no_values())
 
 
 def version_of(tensor: Tensor) -> int | None:
