@@ -46,7 +46,8 @@ def _parameter(name: str, doc: str) -> Any:
     def assign(self: "TanhNormal", parameter: Tensor) -> None:
         self._normal = self._maker = copy.copy(self._normal)  # `expand` shares it
         setattr(self._normal, name, parameter)
-        self._given_up -= {name}
+        if name in self._given_up:
+            self._given_up -= {name}
         self._fit_batch_shape()
 
     def delete(self: "TanhNormal") -> None:
