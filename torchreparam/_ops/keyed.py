@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torchreparam import _backend, _torch_private
 from torchreparam._ops.generator import source
+from torchreparam._ops.library import library
 
 # As `Request` in csrc/ops/categorical.h: the classes have shape (*batch, draws).
 DRAWS_LAST = 8
@@ -108,22 +109,18 @@ def _batch_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
     return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
 
-# torch notes the caller's file name, and raises if the locale can't decode it. `eval` has none.
-_library: torch.library.Library = eval('torch.library.Library("torchreparam", "DEF")')
-
-
 def _register(
     schema: str, kernel: str, empty: Callable[..., Tensor], batched: Callable[..., Any]
 ) -> None:
-    name = _library.define(f"{schema} -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(
+    name = library.define(f"{schema} -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+    library.impl(
         name,
         lambda key, *rest: getattr(_kernels(key), kernel)(key, *rest),
         "CompositeExplicitAutograd",
     )
-    _library.impl(name, empty, "Meta")
-    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # a draw is a constant
-    torch.library.register_vmap(f"torchreparam::{name}", batched, lib=_library)
+    library.impl(name, empty, "Meta")
+    library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # a draw is a constant
+    torch.library.register_vmap(f"torchreparam::{name}", batched, lib=library)
 
 
 _register(

@@ -8,6 +8,7 @@ import traceback
 import torch
 from torch import Tensor
 
+from torchreparam._ops.library import library
 from torchreparam._torch_private import is_exporting, is_in_backward
 
 _MESSAGE = (
@@ -39,7 +40,6 @@ def _checked_copy(average: Tensor) -> Tensor:
     return average.clone()
 
 
-_library = torch.library.Library("torchreparam", "FRAGMENT")
-_library.define("read_once(Tensor average) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-_library.impl("read_once", _checked_copy, "CompositeExplicitAutograd")
-_library.impl("read_once", torch.empty_like, "Meta")
+library.define("read_once(Tensor average) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+library.impl("read_once", _checked_copy, "CompositeExplicitAutograd")
+library.impl("read_once", torch.empty_like, "Meta")
