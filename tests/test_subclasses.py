@@ -85,6 +85,13 @@ def test_what_a_family_lacks_comes_with_advice(family, events):
     assert messages and all(len(each.split()) > 5 for each in messages), messages
 
 
+@pytest.mark.parametrize("use", [*USES.values(), lambda dist: dist.rsample_and_log_prob()])
+def test_so_does_what_a_base_of_torchs_lacks(use):
+    base = td.TransformedDistribution(td.Poisson(torch.ones(3)), [])
+    with pytest.raises(NotImplementedError, match=r"has no \w+: \w+ |Enumeration over cartesian"):
+        use(tr.Independent(base, 1))
+
+
 def test_a_later_base_may_supply_what_a_family_lacks():
     class Centred(td.Distribution):
         mean = property(lambda self: T(0.0))

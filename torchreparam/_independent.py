@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from torchreparam._fused import EMPTY, fuses
-from torchreparam._lacking import Lacking
+from torchreparam._lacking import Lacking, advising
 from torchreparam._normal import Normal
 from torchreparam._protocol import (
     blank,
@@ -20,6 +20,10 @@ from torchreparam._protocol import (
 )
 
 _TorchIndependent = torch.distributions.Independent
+
+
+def _of_base(name: str) -> Any:
+    return property(lambda self: advising(self.base_dist, name, getattr, self.base_dist, name))
 
 
 class Independent(_TorchIndependent, Lacking):
@@ -35,6 +39,7 @@ class Independent(_TorchIndependent, Lacking):
     """
 
     _instead = dict.fromkeys(("cdf", "icdf"), "use that of `base_dist`, which is elementwise")
+    mean, mode, variance = map(_of_base, ("mean", "mode", "variance"))
 
     def __init__(
         self,
@@ -73,7 +78,8 @@ class Independent(_TorchIndependent, Lacking):
     def rsample(
         self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
     ) -> Tensor:
-        return draw(self.base_dist, "rsample", sample_shape, generator)
+        base = self.base_dist
+        return advising(base, "rsample", draw, base, "rsample", sample_shape, generator)
 
     def sample_and_log_prob(
         self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
@@ -101,7 +107,7 @@ class Independent(_TorchIndependent, Lacking):
         base, dims = unwrapped(self, "entropy")
         if isinstance(base, Normal) and fuses(base, "entropy"):
             return base._entropy(dims)
-        return sum_events(base.entropy(), dims)
+        return sum_events(advising(base, "entropy", base.entropy), dims)
 
     def _draw_and_score(
         self,
@@ -115,7 +121,8 @@ class Independent(_TorchIndependent, Lacking):
         base, dims = unwrapped(self, method, "log_prob")
         if fuses(base, method, "log_prob", f"{method}_and_log_prob"):
             return base._draw_and_score(method, sample_shape, generator, path_only, dims)
-        value, log_prob = draw_and_score(base, method, sample_shape, generator, path_only)
+        arguments = base, method, sample_shape, generator, path_only
+        value, log_prob = advising(base, f"{method}_and_log_prob", draw_and_score, *arguments)
         return value, sum_events(log_prob, dims)
 
 

@@ -33,7 +33,8 @@ def advising(distribution: Any, name: str, function: Callable[..., Any], *argume
     try:
         return function(*arguments)
     except NotImplementedError as error:
-        if error.args and name != "mode":  # torch's error for a mode has words, but no advice.
+        # torch's error for a mode has words, but no advice.
+        if error.args and not str(error).endswith("does not implement mode"):
             raise
         raise NotImplementedError(lacks(type(distribution), name)) from None
 

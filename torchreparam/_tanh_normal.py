@@ -291,9 +291,6 @@ def _inside(value: Tensor, low: Tensor, high: Tensor) -> Tensor:
     low, high = low.to(value.dtype), high.to(value.dtype)
     # ONNX has no `nextafter`. A step of just over half an ulp rounds to the same neighbour.
     step, least = limits.eps / 2 * (1 + limits.eps), limits.tiny * limits.eps
-    first, last = (
-        low + (low.abs() * step).clamp(min=least),
-        high - (high.abs() * step).clamp(min=least),
-    )
+    first, last = low + (low.abs() * step + least), high - (high.abs() * step + least)
     nearest = torch.minimum(torch.maximum(value, first), last)
     return torch.where((nearest - value).abs() <= slack, nearest, value)
