@@ -169,6 +169,15 @@ def test_a_format_2_state_dict_opens(saved_as, is_fixed):
     assert_holds_the_saved_values(model)
 
 
+@pytest.mark.parametrize("change", [lambda x: 0.4 * x, lambda x: x - 3, torch.zeros_like])
+@pytest.mark.parametrize("fixed", [(), ("scale",)])
+def test_arithmetic_on_every_entry_does_not_change_what_one_is(change, fixed):
+    module = tr.nn.Normal(0.0, 0.1, fixed=fixed)
+    state = {key: change(each) for key, each in module.state_dict().items()}
+    module.load_state_dict(state)
+    assert module.raw.scale == state["raw.scale"]
+
+
 def test_a_format_2_pickle_opens():
     for model in torch.load(FIXTURES / "modules_format_2.pt", weights_only=False):
         assert_holds_the_saved_values(model)

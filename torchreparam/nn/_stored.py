@@ -5,8 +5,9 @@ needs one as much as a fixed one does, for without it that is a fixed entry of f
 metadata has been lost.
 
 The flag has one key for both kinds, so that it passes a filter by the loading model's keys. It is a
-float, so that it passes an average of checkpoints. It is made when it is saved, since DDP would
-broadcast a buffer at every step, and `to_empty` would lose it.
+large float whose sign speaks, so that it passes an average of checkpoints, a scaling or some noise.
+It is made when it is saved, since DDP would broadcast a buffer at every step, and `to_empty` would
+lose it.
 """
 
 from collections.abc import Callable
@@ -31,6 +32,8 @@ from torchreparam.nn._domains import (
 
 _FORMAT = 2
 _FLAG = "_is_unconstrained"
+# Its size, and the least at which it still counts: below that, it was zeroed or drawn anew.
+_FLAG_SIZE, _FAINTEST = 1024.0, 16.0
 
 # Where an argument comes from at each use. The first two are stored here.
 LEARNED, FIXED, GIVEN, CALLED, PASSED = "learned", "fixed", "given", "called", "passed"
@@ -101,7 +104,7 @@ class Stored(torch.nn.Module):
         held: Any = {**self.raw._parameters, **self.raw._buffers}
         for name in self._domains:
             if name in held and name + _FLAG in held:
-                flag = float(self._sources[name] == LEARNED)
+                flag = _FLAG_SIZE if self._sources[name] == LEARNED else -_FLAG_SIZE
                 destination[f"{prefix}raw.{name}{_FLAG}"] = held[name].new_full((), flag)
         # As in format 1, for a program that deletes the keys which it does not know.
         metadata = getattr(destination, "_metadata", {}).get(prefix[:-1], {})
@@ -165,6 +168,6 @@ class Stored(torch.nn.Module):
 
 def _was_learned(name: str, flag: Tensor | None, metadata: Any) -> bool | None:
     """None if nothing says, and then the entry is taken to be of the module's own kind."""
-    if flag is not None and not flag.is_meta:
-        return bool(flag > 0.5)
+    if flag is not None and not flag.is_meta and flag.abs() >= _FAINTEST:
+        return bool(flag > 0)
     return name not in metadata["fixed"] if "fixed" in metadata else None
