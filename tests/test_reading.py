@@ -110,11 +110,50 @@ def test_the_gradient_to_an_attribute_is_refused():
     logits = dist.logits
     with pytest.raises(RuntimeError, match="used in the graph"):
         torch.autograd.grad(dist.log_prob(T(0)), logits)
-    for watch in (lambda x: x.retain_grad(), lambda x: x.register_hook(print)):
-        dist = tr.Categorical(logits=torch.zeros(2, requires_grad=True))
-        watch(dist.logits)
-        with pytest.raises(RuntimeError, match="use the logits that this distribution was built"):
+    for name in ("retain_grad", "register_hook", "requires_grad_"):
+        dist = tr.Categorical(logits=torch.zeros(2, requires_grad=name != "requires_grad_"))
+        getattr(dist.logits, name)(*[print] * (name == "register_hook"))
+        with pytest.raises(RuntimeError, match="the tensor which this distribution was built from"):
             dist.log_prob(T(0))
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("method", ["log_prob", "entropy", None])
+def test_so_is_one_that_would_lack_the_part_of_a_method(form, name, method):
+    def gradient(family):
+        dist = family(**{form: T([1.0, 2.0, 4.0], requires_grad=True)})
+        term = getattr(dist, method)(*[T(0)] * (method == "log_prob")) if method else 0
+        attribute = getattr(dist, name)
+        return torch.autograd.grad(term + (attribute * T([1.0, 2.0, 3.0])).sum(), attribute)
+
+    if method is None or (form, name, method) == ("logits", "probs", "log_prob"):
+        assert_close(gradient(tr.Categorical), gradient(td.Categorical))
+    else:
+        with pytest.raises(RuntimeError, match="its gradient would miss theirs"):
+            gradient(tr.Categorical)
+
+
+@pytest.mark.parametrize("edited", FORMS)
+@pytest.mark.parametrize("form", FORMS)
+def test_an_edit_that_no_version_shows_counts_too(form, edited):
+    dist = tr.Categorical(**{form: torch.ones(3, requires_grad=True)})
+    getattr(dist, edited).data[0] = -math.inf if edited == "logits" else 0
+    assert dist.sample((100,)).unique().tolist() == [1, 2]
+    dist = tr.Categorical(**{form: torch.ones(3, requires_grad=True)})
+    getattr(dist, edited).detach_()
+    assert not dist.entropy().requires_grad
+
+
+def test_a_padding_row_of_an_attribute_may_be_left_out():
+    logits = T([[0.0, 0.0], [-math.inf, -math.inf]], requires_grad=True)
+    dist = tr.Categorical(logits=logits, validate_args=False)
+    counts = tr.Multinomial(2, logits=logits, validate_args=False)
+    loss = dist.probs[0, 0] + dist.logits[0, 0] + counts.mean[0, 0]
+    assert torch.autograd.grad(loss, logits)[0].tolist() == [[1.25, -1.25], [0, 0]]
+    shift = T(0.0, requires_grad=True)
+    median = tr.TanhNormal(shift + T([0.0, math.nan]), 1.0, False).median
+    assert torch.autograd.grad(median[0], shift)[0] == 1
 
 
 @pytest.mark.parametrize("mode", MODES)

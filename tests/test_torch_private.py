@@ -79,11 +79,14 @@ def test_an_edit_shows_in_the_version_and_a_wrapper_has_no_storage():
         assert private.version_of(torch.ones(2)) is None
 
 
-def test_a_hook_or_a_retained_gradient_shows():
-    hooked, retained, plain = (torch.ones(2, requires_grad=True) + 1 for _ in range(3))
-    hooked.register_hook(print)
-    retained.retain_grad()
-    assert [private.is_watched(each) for each in (hooked, retained, plain)] == [True, True, False]
+def test_hooks_are_counted_and_know_where_backward_stops():
+    first = torch.ones((), requires_grad=True) + 1
+    second, seen = first * 2, []
+    second.register_hook(lambda _: seen.append(private.will_run(first.grad_fn)))
+    assert (private.hook_count(first), private.hook_count(second)) == (0, 1)
+    torch.autograd.grad(second * 3, second)
+    (second * 3).backward()
+    assert seen == [False, True]
 
 
 def test_the_search_for_a_kl_rule():

@@ -154,6 +154,7 @@ class Categorical(RowAttributes, _TorchCategorical, Lacking):
         return self._score(ops.LOG_PROB, value)[0]
 
     def entropy(self) -> Tensor:
+        self._bypass(uses_probs=True)
         return self._to_batch(ops.score(self._held(), ops.ENTROPY, None)[0])
 
     def log_prob_and_entropy(self, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -208,12 +209,15 @@ class Categorical(RowAttributes, _TorchCategorical, Lacking):
         self, request: int, sample_shape: Sequence[int], generator: torch.Generator | None
     ) -> Sequence[Tensor]:
         shape = as_shape("sample_shape", sample_shape) + self._batch_shape
+        if request:
+            self._bypass(uses_probs=False)
         return ops.draw(rows_for(self._held(), shape), request, shape, generator)
 
     def _score(self, request: int, value: Tensor) -> Sequence[Tensor]:
         if self._validate_args:
             self._validate_sample(value)
         rows = self._held()
+        self._bypass(uses_probs=bool(request & ops.ENTROPY))
         index, batch = _as_index(value), rows.tensor.shape[:-1]
         if not (index.is_cpu and rows.tensor.is_cpu):
             check_same_device(**{"value": index, rows.name: rows.tensor})

@@ -31,6 +31,7 @@ def _kl_categorical(p: _TorchCategorical, q: _TorchCategorical) -> Tensor:
 
 def _rows_of(distribution: _TorchCategorical) -> Rows:
     if isinstance(distribution, Categorical):
+        distribution._bypass(uses_probs=True)
         return distribution._held()
     made: dict[str, Any] = distribution.__dict__
     if "probs" in made and made["probs"] is made.get("_param"):

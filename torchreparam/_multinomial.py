@@ -22,6 +22,7 @@ from torchreparam._lacking import Lacking
 from torchreparam._ops import counts as ops
 from torchreparam._ops.devices import density_dtype
 from torchreparam._ops.generator import source
+from torchreparam._ops.left_out import by_row
 from torchreparam._ops.rows import Rows
 from torchreparam._ops.validate import holds, require
 from torchreparam._protocol import blank, validate_value
@@ -127,6 +128,7 @@ class Multinomial(_TorchMultinomial, Lacking):
         if value.is_complex():
             raise TypeError(f"value must be real, not {value.dtype}")
         rows = self._held()
+        self._categorical._bypass(uses_probs=False)
         check_same_device(**{"value": value, rows.name: rows.tensor})
         shape = common_shape(**{"value": value.shape, rows.name: self.param_shape})
         if shape[-1] != self._event_shape[0]:
@@ -175,8 +177,8 @@ class Multinomial(_TorchMultinomial, Lacking):
 
     def _probs(self) -> Tensor:
         """In the working dtype, since a count may be too large for half precision."""
-        rows = self._held()
-        return rows.normalize(rows.working)[0].expand(self.param_shape)
+        (probs,) = by_row(lambda rows: rows.normalize(rows.working)[:1], [self._held()])
+        return probs.expand(self.param_shape)
 
     def _trials(self) -> Tensor:
         """The totals, to multiply rows by. Beside a DTensor, an ordinary one must stay 0-dim."""

@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from torchreparam._attribute_gradients import guard, refuse_watchers
+from torchreparam._ops.left_out import by_row
 from torchreparam._ops.normal import displacement
 from torchreparam._ops.rows import Rows
-from torchreparam._torch_private import is_in_backward, is_plain_eager, is_watched, version_of
+from torchreparam._ops.saving import copy_of, is_recorded
+from torchreparam._torch_private import is_in_backward, is_plain_eager, version_of
 
 # How many attributes that can't be handed out again are watched for an edit.
 _WATCHED = 8
@@ -27,6 +30,24 @@ class Reading(NamedTuple):
     source_version: int | None
     #: One that was made under a transform, a tracer or a checkpoint is good only there.
     is_reusable: bool
+    needs_gradient: bool
+    #: A copy of its values, if they can be looked at. An edit through `.data` shows nowhere else.
+    values: Tensor | None
+
+    def is_guarded(self) -> bool:
+        return self.values is not None and self.needs_gradient
+
+    def was_edited(self, by_values: bool) -> bool:
+        tensor = self.rows.tensor
+        if _was_edited(tensor, self.version):
+            return True
+        if self.values is None:
+            return False
+        if self.needs_gradient and not tensor.requires_grad:
+            return True  # by `detach_`
+        if not (by_values and _can_compare(tensor)) or torch.equal(tensor, self.values):
+            return False
+        return not torch.allclose(tensor, self.values, 0, 0, equal_nan=True)
 
 
 class RowAttributes:
@@ -45,9 +66,12 @@ class RowAttributes:
     # The given tensor was edited, and an attribute that had been read has taken its place.
     _outlived = False
 
+    # The attributes that torch's methods would have computed from, of those that have been called.
+    _bypassed: set[str] = set()
+
     _STATE = (
         *("_rows", "_public", "_version_held", "_readings"),
-        *("_built_by_compiler", "_outlived", "_num_events"),
+        *("_built_by_compiler", "_outlived", "_bypassed", "_num_events"),
     )
 
     @property
@@ -58,14 +82,21 @@ class RowAttributes:
         self._rows, self._public, self._readings, self._outlived = rows, public, (), False
         self._built_by_compiler = is_blind = is_dynamo_compiling()
         self._version_held = None if public or is_blind else version_of(rows.tensor)
-        self._num_events = rows.tensor.shape[-1]
+        self._num_events, self._bypassed = rows.tensor.shape[-1], set()
 
-    def _stored(self) -> Rows:
+    def _bypass(self, uses_probs: bool) -> None:
+        """Notes the call of a method that in torch would use `logits`, and perhaps `probs`."""
+        if torch.is_grad_enabled() and not is_dynamo_compiling():
+            self._bypassed.add("logits")
+            if uses_probs or not self._rows.is_logits:
+                self._bypassed.add("probs")
+
+    def _stored(self, by_values: bool = True) -> Rows:
         """The rows, after any edit that the caller has made to `logits` or `probs`."""
         if self._given_up:
             return Rows(getattr(self, self._rows.name), self._rows.is_logits)
         if self._readings:
-            self._take_up_edits()
+            self._take_up_edits(by_values)
         # A checkpoint's rerun must compute from what its first run did.
         is_late_rerun = self._outlived and not is_dynamo_compiling() and is_in_backward()
         if is_late_rerun or _was_edited(self._rows.tensor, self._version_held):
@@ -95,7 +126,9 @@ class RowAttributes:
                     f"{self._rows.name} was deleted"
                 )  # a module looks on from here
             return _normalized(self._stored(), as_logits, self.param_shape)
-        rows = self._stored()
+        # To hand the same tensor out again, there is no need to look at all its values.
+        is_made = any(each.rows.is_logits == as_logits for each in self._readings)
+        rows = self._stored(by_values=not is_made or len(self._readings) > 1)
         if self._public and as_logits == rows.is_logits:
             return rows.tensor
         is_blind = is_dynamo_compiling()
@@ -108,25 +141,25 @@ class RowAttributes:
             self._built_by_compiler and made.requires_grad == rows.tensor.requires_grad
         ):
             return made  # it belongs to this call of the compiled code alone
-        new = Reading(Rows(made, as_logits), _version_of(made), _version_of(rows.tensor), may_reuse)
+        attribute, values = Rows(made, as_logits), None
+        if may_reuse and not is_blind and _can_compare(made):
+            values = copy_of(made.detach())
+            guard(made, attribute.name, self._bypassed)
+        versions = _version_of(made), _version_of(rows.tensor)
+        new = Reading(attribute, *versions, may_reuse, made.requires_grad, values)
         kept = [each for each in self._readings if each.is_reusable]
         watched = [each for each in self._readings if not each.is_reusable]
         self._readings = (*kept, *watched[-_WATCHED:], new)
         return made
 
-    def _take_up_edits(self) -> None:
+    def _take_up_edits(self, by_values: bool) -> None:
         if is_dynamo_compiling():
             return
         source = self._rows
         for reading in self._readings:
-            if _was_edited(reading.rows.tensor, reading.version):
+            if reading.was_edited(by_values):
                 return self._hold(reading.rows, public=True)
-            if is_watched(reading.rows.tensor):
-                raise RuntimeError(
-                    f"the methods don't compute from `{reading.rows.name}`, so its hook or its "
-                    f"`retain_grad` would miss their gradient: use the {source.name} that this "
-                    "distribution was built from"
-                )
+            refuse_watchers(reading.rows.tensor, reading.rows.name, reading.is_guarded())
         if _was_edited(source.tensor, self._version_held):
             # The tensor that was given has moved on, but a copy of it is as good as torch's.
             for reading in self._readings:
@@ -152,7 +185,7 @@ def _normalized(rows: Rows, as_logits: bool, shape: torch.Size) -> Tensor:
         rows.require_no_negative_weight()
         if not torch.compiler.is_compiling() and rows.tensor.is_inference():
             rows = Rows(rows.tensor.detach().clone(), rows.is_logits)
-        result = _in_form(rows, as_logits)
+        (result,) = by_row(lambda gated: [_in_form(gated, as_logits)], [rows])
         return result if result.shape == shape else result.expand(shape)
 
 
@@ -183,6 +216,12 @@ def _with_edits(rows: Rows, source: Rows, attribute: Rows) -> Rows:
     if not source.is_logits:
         shift = (shift * given.sum(-1, keepdim=True, dtype=source.working)).to(found.dtype)
     return Rows(torch.where(untouched, given + shift, found), rows.is_logits)
+
+
+def _can_compare(tensor: Tensor) -> bool:
+    if type(tensor) is not Tensor or tensor.is_meta or is_recorded():
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _version_of(tensor: Tensor) -> int | None:

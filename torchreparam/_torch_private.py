@@ -10,7 +10,7 @@ are used where they are needed:
 - `nn.Module`: `_modules`, `_parameters`, `_buffers`, `_forward_hooks`, `_forward_pre_hooks`,
   `_apply`, `_save_to_state_dict`, `_load_from_state_dict`, `_version`, and a `state_dict`'s
   `_metadata`, where a load puts `assign_to_params_buffers`.
-- `Transform`: `_inv`.
+- `Transform`: `_inv`, `_cache_size`.
 - The build: `cpp_extension`'s `_maybe_write` and `_import_module_from_library`, and the variable
   `TORCH_NO_COMPILER_WRAPPER`.
 - C++, where the compiler checks the names but not their meaning. In csrc/ops/served.h: the
@@ -108,8 +108,12 @@ def is_plain_eager() -> bool:
     """
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
-    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-    return not (has_hooks or is_in_backward() or is_in_transform() or has_no_values())
+    is_apart = has_saved_tensor_hooks() or is_in_backward() or is_in_transform()
+    return not (is_apart or has_no_values())
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def version_of(tensor: Tensor) -> int | None:
@@ -122,9 +126,14 @@ def version_of(tensor: Tensor) -> int | None:
     return sum(each._version for each in layers(tensor) if not each.is_inference())
 
 
-def is_watched(tensor: Tensor) -> bool:
-    """Whether a caller has asked to see its gradient, by `register_hook` or `retain_grad`."""
-    return bool(tensor._backward_hooks) or tensor.retains_grad
+def hook_count(tensor: Tensor) -> int:
+    """Of those from `register_hook`."""
+    return len(tensor._backward_hooks or ())
+
+
+def will_run(node: Any) -> bool:
+    """Whether the backward pass that is running goes through this node, which is no leaf's."""
+    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
 
 
 def has_storage(tensor: Tensor) -> bool:
