@@ -26,8 +26,8 @@ def test_the_doubly_reparameterized_gradient():
     assert found.item() == pytest.approx(-0.23, abs=0.01)
 
 
-def squashed(loc, scale):
-    maps = [td.TanhTransform(), td.AffineTransform(0.5, 1.5)]
+def squashed(loc, scale, cache_size=0):
+    maps = [td.TanhTransform(cache_size), td.AffineTransform(0.5, 1.5, cache_size=cache_size)]
     return td.TransformedDistribution(td.Normal(loc, scale), maps)
 
 
@@ -51,6 +51,10 @@ FAMILIES = {
         td.Normal,
     ),
     "module": (lambda loc, raw: path_only(tr.nn.Normal(loc, log_scale=raw)), td.Normal),
+    "cached": (
+        lambda loc, raw: path_only(tr.Independent(squashed(loc, raw.exp(), 1), 1)),
+        squashed,
+    ),
     "joint": (as_joint, td.Normal),
     "torch's": (
         lambda loc, raw: path_only(tr.Independent(td.Laplace(loc, raw.exp()), 0)),
@@ -95,6 +99,16 @@ def test_so_does_that_of_a_saturated_draw(dtype):
     _, log_prob = tr.TanhNormal(loc, 1.0).rsample_and_log_prob(path_only=True)
     right = (2 * (loc + noise).tanh() - noise).to(dtype)
     assert_close(torch.autograd.grad(log_prob.sum(), loc)[0], right)
+
+
+def test_and_that_of_one_which_a_transform_has_cached():
+    loc = T([0.5, 4.0, 12.0, 30.0], requires_grad=True)
+    torch.manual_seed(1)
+    noise = torch.randn(4)
+    torch.manual_seed(1)
+    _, log_prob = tr.Independent(squashed(loc, 1.0, 1), 0).rsample_and_log_prob(path_only=True)
+    (found,) = torch.autograd.grad(log_prob.sum(), loc)
+    assert_close(found, 2 * (loc + noise).tanh() - noise, rtol=1e-3, atol=1e-3)
 
 
 def doubling(tensors):

@@ -130,17 +130,77 @@ def test_another_distribution_and_a_copy_of_the_draw_go_by_the_value():
     assert b"torchreparam" not in saved.getvalue()
 
 
-@pytest.mark.parametrize("drawn_inside", [False, True])
-def test_a_checkpoint_scores_a_draw_as_eager_code_does(drawn_inside):
-    (loc,) = leaves([12.0, 0.5])
+def rerun(function, *arguments):
+    return checkpoint(function, *arguments, use_reentrant=False)
+
+
+CHECKPOINTS = {
+    "drawn inside": lambda dist: rerun(lambda: dist.log_prob(dist.rsample())),
+    "drawn outside": lambda dist: rerun(dist.log_prob, dist.rsample()),
+    "nested": lambda dist: rerun(lambda x: rerun(dist.log_prob, x), dist.rsample()),
+    "reentrant": lambda dist: checkpoint(dist.log_prob, dist.rsample(), use_reentrant=True),
+}
+
+
+@pytest.mark.parametrize("way", CHECKPOINTS)
+def test_a_checkpoint_scores_a_draw_as_eager_code_does(way):
+    (loc,) = leaves([12.0, 0.5, 40.0])
     dist = tr.TanhNormal(loc, 0.3)
     torch.manual_seed(1)
-    right = torch.autograd.grad(dist.rsample_and_log_prob()[1].sum(), loc)
+    (right,) = torch.autograd.grad(dist.rsample_and_log_prob()[1].sum(), loc)
     torch.manual_seed(1)
-    arguments = () if drawn_inside else (dist.rsample(),)
-    score = (lambda: dist.log_prob(dist.rsample())) if drawn_inside else dist.log_prob
-    found = checkpoint(score, *arguments, use_reentrant=False)
-    assert_close(torch.autograd.grad(found.sum(), loc), right)
+    CHECKPOINTS[way](dist).sum().backward()
+    assert_close(loc.grad, right)
+
+
+def test_a_rerun_that_gets_a_copy_of_the_draw_goes_by_its_value():
+    (loc,) = leaves([-0.2, 0.5])
+    dist = tr.TanhNormal(loc, 0.3)
+    value = dist.rsample()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
+        found = rerun(dist.log_prob, value)
+    right = torchs(loc, 0.3).log_prob(value)
+    assert_close(*(torch.autograd.grad(y.sum(), loc, retain_graph=True) for y in (found, right)))
+
+
+def test_a_detached_draw_gets_the_score_and_a_new_variable_its_own_gradient():
+    (loc,) = leaves([12.0, 0.5])
+    dist = tr.TanhNormal(loc, T([0.3, 1e-3]))
+    torch.manual_seed(1)
+    right = torch.autograd.grad(dist.sample_and_log_prob()[1].sum(), loc)
+    torch.manual_seed(1)
+    value = dist.rsample().detach()
+    assert_close(torch.autograd.grad(dist.log_prob(value).sum(), loc), right)
+    value.requires_grad_()
+    found, right = (each.log_prob(value)[1] for each in (dist, torchs(loc, dist.scale)))
+    assert_close(*(torch.autograd.grad(y, value)[0][1] for y in (found, right)), rtol=1e-3, atol=0)
+
+
+def test_a_padding_row_does_not_spoil_the_others():
+    (shift,) = leaves(0.0)
+    dist = tr.TanhNormal(shift + T([12.0, math.nan]), 0.3, False)
+    log_prob = dist.log_prob(dist.rsample())[0]
+    assert log_prob > 15 and torch.autograd.grad(log_prob, shift)[0].item() == pytest.approx(2)
+
+
+def test_an_unseen_step_ends_it_even_if_every_draw_stays_on_the_bound():
+    dist = tr.TanhNormal(T(12.0), 0.3)
+    value = dist.sample((5,))
+    dist.loc.data += 3
+    assert torch.equal(dist.log_prob(value), dist.log_prob(value.clone()))
+
+
+def test_an_override_of_log_prob_keeps_the_path_only_result():
+    class Logged(tr.TanhNormal):
+        def log_prob(self, value):
+            return super().log_prob(value)
+
+    (loc,), found = leaves([12.0, 0.5, 40.0]), []
+    for family in (Logged, tr.TanhNormal):
+        torch.manual_seed(1)
+        _, log_prob = family(loc, 0.3).rsample_and_log_prob(path_only=True)
+        found.append([log_prob, *torch.autograd.grad(log_prob.sum(), loc)])
+    assert_close(*found)
 
 
 def test_a_draw_from_inference_mode_can_be_trained_on():
@@ -162,6 +222,13 @@ def test_a_record_keeps_nothing_alive():
     assert dropped() is None and len(_own_draws._origins) == before + 1
     del dist
     assert len(_own_draws._origins) == before and kept.shape == (3,)
+
+
+def test_only_the_latest_draws_are_remembered(monkeypatch):
+    monkeypatch.setattr(_own_draws, "_MOST_RECORDS", len(_own_draws._origins) + 3)
+    dist = tr.TanhNormal(12.0, 0.3)
+    values = [dist.sample() for _ in range(_own_draws._MOST_RECORDS + 1)]
+    assert [bool(dist.log_prob(each) > 0) for each in (values[0], *values[-3:])] == [0, 1, 1, 1]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchreparam import _own_draws
 from torchreparam._ops.elementwise import Op
 from torchreparam._protocol import draw_then_score, overrides
+from torchreparam._torch_private import has_saved_tensor_hooks
 
 EMPTY = torch.Size()
 
@@ -92,23 +93,31 @@ class Fused:
         outputs = op(arguments, logs, shape, dtype, event_dims, generator, randomness)
         if is_constant and len(outputs) == 1:
             outputs = [outputs[0].detach()]  # no_grad does not stop a forward-mode tangent
-        if randomness is not None:
+        if randomness is not None and outputs[0].numel() > 0:
             _own_draws.remember(outputs[0], self._maker, randomness, logs, arguments)
         return outputs
 
     def _own_log_prob(self, value: Tensor, event_dims: int) -> tuple[Tensor, Tensor] | None:
-        """If `value` seems to be a draw of this distribution: its log-prob from its noise, and
-        whether the values bear that out."""
-        origin = _own_draws.origin_of(value, self._maker)
-        if origin is None:
+        """If `value` may be a draw of this distribution: its log-prob from its noise, and whether
+        it is one."""
+        if not _own_draws.can_remember(value):
+            return None
+        # A checkpoint's rerun may get a copy of the draw, and must save what its first run did.
+        must_run = has_saved_tensor_hooks()
+        if not (must_run or _own_draws.is_remembered(value)):
             return None
         arguments, logs, shape, dtype = self._to_draw(EMPTY, False)
-        fits = value.shape[max(value.dim() - len(shape), 0) :] == shape  # not once it is expanded
-        if not (fits and _own_draws.seems_unchanged(origin, value, logs, arguments)):
+        fits = value.dtype == dtype and value.shape[max(value.dim() - len(shape), 0) :] == shape
+        if not (fits and _own_draws.can_remember(*arguments)):
             return None
         op, given = self._rescoring(value, arguments)
-        if not op.can_take(origin.randomness, given, value.shape):
-            return None
+        blank = op.blank_randomness(given, value.shape, dtype)
+        origin = _own_draws.origin_of(value, self._maker, logs, arguments)
+        if origin is None or origin.randomness.dtype != blank.dtype:  # of another back end
+            if not must_run:
+                return None
+            _, log_prob = op(given, logs, value.shape, dtype, event_dims, None, blank)
+            return log_prob, value.new_zeros((), dtype=torch.bool)
         again, log_prob = op(given, logs, value.shape, dtype, event_dims, None, origin.randomness)
         return log_prob, _own_draws.is_unchanged(origin, value, again, arguments)
 

@@ -1,65 +1,82 @@
 """What a draw remembers, so that the distribution that made it can score it from its noise.
 
-A draw that has saturated no longer says where it came from. The record is kept beside the tensor
-and not on it, so a pickle or a copy of a draw is an ordinary tensor. It goes when either the draw
-or its maker does.
+A draw that has saturated no longer says where it came from. The record is kept beside its memory
+and not on the tensor, so a pickle or a copy of a draw is an ordinary tensor, while the alias that a
+checkpoint hands to its rerun is still the draw. It goes when either that memory or the maker does.
 """
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchreparam._ops.saving import is_recorded
-from torchreparam._torch_private import is_in_transform, version_of
+from torchreparam._ops.saving import copy_of, is_recorded
+from torchreparam._torch_private import has_storage, is_in_backward, is_in_transform, version_of
+
+# A module outlives its draws, and a replay buffer may hold millions of them.
+_MOST_RECORDS = 4096
+# An argument this small is copied, since an edit that no version shows may leave all of its draws
+# on their bound. Among more draws than this, it moves some.
+_FEW = 4096
 
 
 class Origin(NamedTuple):
-    #: The end of either takes the record away, before another object can get the draw's id.
-    draw: weakref.ref[Tensor]
+    #: The end of either takes the record away, before another draw can get the same address.
+    storage: weakref.ref[Any]
     maker: weakref.ref[Any]
+    draw: weakref.ref[Tensor]
     #: The key of the kernels' noise, or plain torch's noise itself.
     randomness: Tensor
     #: The op's `logs`, and its arguments without their graphs.
     logs: int
     arguments: Sequence[Tensor]
-    #: The versions of the draw and the arguments, and which of those needed a gradient.
-    versions: Sequence[int | None]
+    #: The draw's shape, strides and dtype, and then the versions of the draw and the arguments.
+    marks: Sequence[Any]
+    #: Which arguments needed a gradient, if the draw did.
     needs: Sequence[bool]
 
 
-_origins: dict[int, Origin] = {}
+_origins: OrderedDict[int, Origin] = OrderedDict()
 
 
 def can_remember(*tensors: Tensor) -> bool:
     if is_recorded() or is_in_transform():
         return False
-    return all(type(each) in (Tensor, torch.nn.Parameter) and not each.is_meta for each in tensors)
+    return all(
+        type(each) in (Tensor, torch.nn.Parameter) and not each.is_meta and has_storage(each)
+        for each in tensors
+    )
 
 
 def remember(
     draw: Tensor, maker: object, randomness: Tensor, logs: int, arguments: Sequence[Tensor]
 ) -> None:
-    place, origins = id(draw), _origins
+    address, origins = draw.data_ptr(), _origins
 
     def forget(_: object) -> None:
-        origins.pop(place, None)
+        origins.pop(address, None)
 
-    origins[place] = Origin(
-        weakref.ref(draw, forget),
+    kept = [each.detach() for each in arguments]
+    kept = [copy_of(each) if each.numel() <= _FEW else each for each in kept]
+    origins[address] = Origin(
+        weakref.ref(draw.untyped_storage(), forget),
         weakref.ref(maker, forget),
+        weakref.ref(draw),
         randomness,
         logs,
-        [each.detach() for each in arguments],
-        _versions(draw, *arguments),
-        _needs(draw, arguments),
+        kept,
+        _marks(draw, kept),
+        [each.requires_grad for each in arguments] if draw.requires_grad else [],
     )
+    if len(origins) > _MOST_RECORDS:
+        origins.popitem(last=False)
 
 
 def is_remembered(value: Tensor) -> bool:
-    return can_remember(value) and id(value) in _origins
+    return can_remember(value) and value.data_ptr() in _origins
 
 
 def made_for(owner: object, distribution: Any) -> Any:
@@ -69,40 +86,40 @@ def made_for(owner: object, distribution: Any) -> Any:
     return distribution
 
 
-def origin_of(value: Tensor, maker: object) -> Origin | None:
-    """The record of a value that `maker` drew."""
-    origin = _origins.get(id(value)) if can_remember(value) else None
-    return origin if origin and origin.maker() is maker else None
-
-
-def seems_unchanged(origin: Origin, value: Tensor, logs: int, arguments: Sequence[Tensor]) -> bool:
-    """By all that can be told without a look at the values."""
+def origin_of(
+    value: Tensor, maker: object, logs: int, arguments: Sequence[Tensor]
+) -> Origin | None:
+    """The record of a value that `maker` drew, by all that can be told without a look at values."""
+    origin = _origins.get(value.data_ptr())
+    if origin is None or origin.maker() is not maker or logs != origin.logs:
+        return None
+    if value.requires_grad and torch.is_grad_enabled():
+        # Outside a rerun, an alias that needs a gradient is a variable of the caller's own.
+        is_itself = origin.draw() is value or is_in_backward()
+        if not is_itself or [each.requires_grad for each in arguments] != origin.needs:
+            return None
     pairs = zip(arguments, origin.arguments, strict=True)
-    return (
-        can_remember(*arguments)
-        and logs == origin.logs
-        and all((a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device) for a, b in pairs)
-        and _versions(value, *origin.arguments) == origin.versions
-        and (not torch.is_grad_enabled() or _needs(value, arguments) == origin.needs)
-    )
+    is_alike = all((a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device) for a, b in pairs)
+    return origin if is_alike and _marks(value, origin.arguments) == origin.marks else None
 
 
 def is_unchanged(
     origin: Origin, value: Tensor, again: Tensor, arguments: Sequence[Tensor]
 ) -> Tensor:
-    """By the values, for the edits that no version shows, and for a module's fresh arguments.
-    `again` is what the same noise draws now."""
-    verdict = (again == value).all()
+    """By the values. `again` is what the same noise draws now."""
+    verdict = _are_equal(again, value)
     for new, old in zip(arguments, origin.arguments, strict=True):
         if new.data_ptr() != old.data_ptr():
-            verdict = verdict & (new == old).all()
+            verdict = verdict & _are_equal(new, old)
     return verdict
 
 
-def _versions(*tensors: Tensor) -> list[int | None]:
-    return [version_of(each) for each in tensors]
+def _are_equal(a: Tensor, b: Tensor) -> Tensor:
+    """A padding row may be NaN in both."""
+    if a.is_cpu and torch.equal(a, b):
+        return a.new_ones((), dtype=torch.bool)
+    return ((a == b) | (a.isnan() & b.isnan())).all()
 
 
-def _needs(draw: Tensor, arguments: Sequence[Tensor]) -> list[bool]:
-    """Nothing for a constant draw, whose score may go to any argument."""
-    return [each.requires_grad for each in arguments] if draw.requires_grad else []
+def _marks(draw: Tensor, arguments: Sequence[Tensor]) -> list[Any]:
+    return [draw.shape, draw.stride(), draw.dtype, *map(version_of, (draw, *arguments))]

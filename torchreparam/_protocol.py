@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Transform
 
 from torchreparam._arguments import broadcastable
 from torchreparam._ops import validate
 from torchreparam._ops.distributed import is_distributed
 from torchreparam._ops.normal import displacement
+from torchreparam._own_draws import is_remembered
 from torchreparam._seeding import seeded_from
 
 
@@ -56,10 +57,19 @@ def draw_then_score(
     value = draw(distribution, method, sample_shape, generator)
     if not path_only:
         return value, distribution.log_prob(value)
-    frozen = _detached(distribution)
+    # One that knows the draw scores it from its noise, which a twin could not.
+    frozen = distribution if is_remembered(value) else _detached(distribution)
     log_prob = frozen.log_prob(value)  # first, while a transform's cache still holds the draw
     # What is left here comes from parameters that a transform or a module holds out of our reach.
     score = frozen.log_prob(value.detach())
+    if _has_cache(distribution):
+        # The cache leads round the draw. So go by the value, wherever rounding has left it sound.
+        digits = torch.finfo(value.dtype).eps ** 0.5
+        is_sound = (score - log_prob).abs() <= digits * (1 + log_prob.abs())
+        by_event = is_sound.reshape(is_sound.shape + (1,) * (value.dim() - is_sound.dim()))
+        by_value = frozen.log_prob(torch.where(by_event, value, value.detach()))
+        shifts = displacement(by_value), displacement(log_prob)
+        log_prob = log_prob.detach() + torch.where(is_sound, *shifts)
     return value, log_prob - displacement(score)
 
 
@@ -107,6 +117,17 @@ def _takes(function: Callable[..., Any], name: str) -> bool:
         return True  # as our own methods do; a signature takes longer than a small draw
     parameters = inspect.signature(function).parameters
     return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+
+def _has_cache(held: Any) -> bool:
+    """Whether it is, or is made from, a transform that remembers its last result."""
+    if isinstance(held, Transform):
+        return held._cache_size > 0 or any(map(_has_cache, getattr(held, "parts", ())))
+    if not isinstance(held, Distribution):
+        return False
+    return any(
+        map(_has_cache, [getattr(held, "base_dist", None), *getattr(held, "transforms", ())])
+    )
 
 
 def _detached(held: Any) -> Any:

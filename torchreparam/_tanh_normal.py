@@ -29,8 +29,10 @@ from torchreparam._ops import tanh_normal as ops
 from torchreparam._ops import validate
 from torchreparam._ops.devices import together
 from torchreparam._ops.elementwise import Op, working_dtype
+from torchreparam._ops.left_out import by_element
 from torchreparam._ops.normal import displacement
 from torchreparam._protocol import blank
+from torchreparam._torch_private import has_saved_tensor_hooks
 
 
 def _parameter(name: str, doc: str) -> Any:
@@ -146,7 +148,7 @@ class TanhNormal(Fused, Lacking):
         loc, low, high = (
             each.to(working) for each in together((broadcast(loc, self._batch_shape), low, high))
         )
-        return ops.squash(loc, low, high).to(dtype)
+        return by_element(lambda *each: [ops.squash(*each)], [loc, low, high])[0].to(dtype)
 
     @property
     def deterministic_sample(self) -> Tensor:
@@ -261,9 +263,9 @@ class TanhNormal(Fused, Lacking):
         if own is None:
             return self._log_prob_of_value(value, event_dims)
         log_prob, is_right = own
-        if value.is_cpu and is_right:
+        # A branch would wait for a GPU, and a checkpoint's rerun might take the other one.
+        if value.is_cpu and not has_saved_tensor_hooks() and is_right:
             return log_prob
-        # A branch would wait for a GPU.
         return torch.where(is_right, log_prob, self._log_prob_of_value(value, event_dims))
 
     def _log_prob_of_value(self, value: Tensor, event_dims: int) -> Tensor:

@@ -142,11 +142,14 @@ class Op:
             return kernels.draw_key(arguments, generator)
         return self._noises([Member(arguments, 0, shape, 0)], dtype, generator)[0]
 
-    def can_take(
-        self, randomness: Tensor, arguments: Sequence[Tensor], shape: Sequence[int]
-    ) -> bool:
-        """Not a key, if the kernels that it was drawn for are no longer in use."""
-        return randomness.is_floating_point() or bool(kernels_for(*arguments, dims=len(shape)))
+    def blank_randomness(
+        self, arguments: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype
+    ) -> Tensor:
+        """Zeros, of the kind that `randomness` would give."""
+        like = next((each for each in arguments if not each.is_cpu), arguments[0])
+        if kernels_for(*arguments, dims=len(shape)) is not None:
+            return like.new_zeros(4, dtype=torch.int64)
+        return like.new_zeros(shape, dtype=working_dtype(dtype, arguments))
 
     def over(
         self, members: Sequence[Member], dtype: torch.dtype, generator: torch.Generator | None
