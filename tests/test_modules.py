@@ -154,7 +154,7 @@ def test_a_family_is_built_on_meta_and_filled_later(backend, family, arguments, 
     if not assign:
         module.to_empty(device=device)
     module.load_state_dict(real.state_dict(), assign=assign)
-    data = real.sample((3,))
+    data = real.sample((3,)).clone()  # which neither module then knows for its own
     torch.testing.assert_close(module.log_prob(data), real.log_prob(data))
 
 
