@@ -113,7 +113,8 @@ void run_box(const Job& job, const Box& box) {
   }
   const int64_t tile = one_tile ? box.elements : kTile;
   for (int64_t position = 0; position < box.elements; position += tile) {
-    pace();
+    // Reaching the thread's count at every tile would add a fifth to the lightest passes.
+    if (position % kBoxElements == 0) pace(kBoxElements / kTile);
     const int count = std::min(tile, box.elements - position);
     const T* inputs[kMaxInputs];
     T* outputs[kMaxOutputs];

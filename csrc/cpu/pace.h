@@ -11,11 +11,13 @@ namespace torchreparam::cpu {
 // least every 50 ms.
 inline constexpr uint32_t kStepsPerCheckIn = 1024;
 
-// Counts one step of about a tile's work, and may throw. The count is the thread's and not a
-// loop's, so that many short loops add up.
-TR_INLINE void pace() {
+// Counts steps of about a tile's work, and may throw. The count is the thread's and not a loop's,
+// so that many short loops add up.
+TR_INLINE void pace(uint32_t count = 1) {
   static thread_local uint32_t steps = 0;
-  if (__builtin_expect(++steps % kStepsPerCheckIn == 0, false)) check_in();
+  if (__builtin_expect((steps += count) < kStepsPerCheckIn, true)) return;
+  steps = 0;
+  check_in();
 }
 
 // The same, for a loop over items of `size` elements each. An item counts only if it completes a

@@ -141,6 +141,9 @@ TR_INLINE Results<V, 1 + sizeof...(More)> results(V first, More... more) {
   return {{first, more...}};
 }
 
+// The base of a backward pass so short that masking all its results would show in its time.
+struct MasksItself {};
+
 // A backward pass as it is run: an element that was left out of the loss gets gradients of 0,
 // whatever it holds. The sources start with the one or two upstream gradients.
 template <class Backward>
@@ -150,6 +153,7 @@ struct Masked : Backward {
   template <class V, class... Rest>
   static TR_INLINE auto apply(Options options, V first, V second, Rest... rest) {
     auto found = Backward::apply(options, first, second, rest...);
+    if constexpr (std::is_base_of_v<MasksItself, Backward>) return found;
     const V upstream = kHasTwo ? abs(first) + abs(second) : first;
     TR_UNROLL
     for (int i = 0; i < found.kSize; ++i) found.value[i] = unless_masked(upstream, found.value[i]);

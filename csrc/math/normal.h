@@ -26,12 +26,13 @@ struct NormalRsample {
     }
   };
 
-  struct Backward {
+  struct Backward : MasksItself {
     static constexpr Source kSources[] = {gradient(0), slope_of(1), noise()};
     template <class V>
     static TR_INLINE auto apply(Options options, V grad, V slope, V noise) {
       const V grad_scale = grad * noise;
-      return results(grad, options.is_log(1) ? grad_scale * slope : grad_scale);
+      return results(grad,
+                     options.is_log(1) ? grad_scale * unless_masked(grad, slope) : grad_scale);
     }
   };
 };
@@ -74,7 +75,7 @@ struct NormalRsampleAndLogProb {
     }
   };
 
-  struct Backward {
+  struct Backward : MasksItself {
     static constexpr Source kSources[] = {gradient(0), gradient(1), scale_of(1), noise()};
     template <class V>
     static TR_INLINE auto apply(Options options, V grad_sample, V grad_log_prob, V scale, V noise) {
@@ -116,7 +117,7 @@ struct NormalPathOnly {
 
   using Forward = NormalRsampleAndLogProb::Forward;
 
-  struct Backward {
+  struct Backward : MasksItself {
     static constexpr Source kSources[] = {gradient(0), gradient(1), scale_of(1), divisor_of(1),
                                           noise()};
     template <class V>
