@@ -184,7 +184,7 @@ def test_a_padding_row_does_not_spoil_the_others():
 
 
 def test_an_unseen_step_ends_it_even_if_every_draw_stays_on_the_bound():
-    dist = tr.TanhNormal(T(12.0), 0.3)
+    dist = tr.TanhNormal(*leaves(12.0), 0.3)
     value = dist.sample((5,))
     dist.loc.data += 3
     assert torch.equal(dist.log_prob(value), dist.log_prob(value.clone()))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchreparam._arguments import gradients_are_off
-from torchreparam._ops.saving import copy_of, is_foreign, is_part, is_recorded
+from torchreparam._ops.saving import copy_of, is_borrowed, is_recorded
 
 # Rows of up to this many elements take less time to copy than a distribution takes to build.
 _FEW = 2**16
@@ -37,13 +37,17 @@ def held_rows(tensor: Tensor) -> Tensor:
         return tensor
     if is_recorded():
         return tensor.clone() if is_off else tensor  # a compiler drops a copy that it can spare
-    whole = tensor if tensor._base is None else tensor._base
-    is_trained = whole.is_leaf and whole.requires_grad and is_off
-    if tensor.numel() <= _FEW and (is_off or tensor.is_inference() or is_part(tensor)):
-        return copy_of(tensor)
-    if is_trained or is_foreign(tensor):
+    is_small = tensor.numel() <= _FEW
+    if is_small and (is_off or tensor.is_inference()):
+        return tensor.clone()
+    if is_learned(tensor) or is_borrowed(tensor, is_small):
         return copy_of(tensor)
     return tensor.detach() if tensor.requires_grad else tensor
+
+
+def is_learned(tensor: Tensor) -> bool:
+    """Whether an optimizer could step it: a leaf that requires grad, or a view of one."""
+    return tensor.requires_grad and (tensor if tensor._base is None else tensor._base).is_leaf
 
 
 def broadcast(parameter: Tensor, shape: torch.Size) -> Tensor:

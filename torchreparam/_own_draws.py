@@ -8,19 +8,23 @@ checkpoint hands to its rerun is still the draw. It goes when either that memory
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchreparam._ops.saving import copy_of, is_recorded
-from torchreparam._torch_private import has_storage, is_in_backward, is_in_transform, version_of
+from torchreparam._holding import is_learned
+from torchreparam._ops.saving import is_recorded
+from torchreparam._torch_private import has_storage, is_in_backward, is_in_transform, versions_of
 
 # A module outlives its draws, and a replay buffer may hold millions of them.
 _MOST_RECORDS = 4096
-# An argument this small is copied, since an edit that no version shows may leave all of its draws
-# on their bound. Among more draws than this, it moves some.
+# A learned argument this small is copied, since a step that no version shows may leave all of its
+# draws on their bound. Among more draws than this, it moves some.
 _FEW = 4096
+_IS_META = attrgetter("is_meta")
+_ORDINARY = {Tensor, torch.nn.Parameter}
 
 
 class Origin(NamedTuple):
@@ -45,10 +49,7 @@ _origins: OrderedDict[int, Origin] = OrderedDict()
 def can_remember(*tensors: Tensor) -> bool:
     if is_recorded() or is_in_transform():
         return False
-    return all(
-        type(each) in (Tensor, torch.nn.Parameter) and not each.is_meta and has_storage(each)
-        for each in tensors
-    )
+    return _ORDINARY.issuperset(map(type, tensors)) and not any(map(_IS_META, tensors))
 
 
 def remember(
@@ -59,8 +60,7 @@ def remember(
     def forget(_: object) -> None:
         origins.pop(address, None)
 
-    kept = [each.detach() for each in arguments]
-    kept = [copy_of(each) if each.numel() <= _FEW else each for each in kept]
+    kept = [_kept(each) for each in arguments]
     origins[address] = Origin(
         weakref.ref(draw.untyped_storage(), forget),
         weakref.ref(maker, forget),
@@ -76,7 +76,7 @@ def remember(
 
 
 def is_remembered(value: Tensor) -> bool:
-    return can_remember(value) and value.data_ptr() in _origins
+    return can_remember(value) and has_storage(value) and value.data_ptr() in _origins
 
 
 def made_for(owner: object, distribution: Any) -> Any:
@@ -90,7 +90,7 @@ def origin_of(
     value: Tensor, maker: object, logs: int, arguments: Sequence[Tensor]
 ) -> Origin | None:
     """The record of a value that `maker` drew, by all that can be told without a look at values."""
-    origin = _origins.get(value.data_ptr())
+    origin = _origins.get(value.data_ptr()) if has_storage(value) else None
     if origin is None or origin.maker() is not maker or logs != origin.logs:
         return None
     if value.requires_grad and torch.is_grad_enabled():
@@ -114,6 +114,12 @@ def is_unchanged(
     return verdict
 
 
+def _kept(argument: Tensor) -> Tensor:
+    if (is_learned(argument) or argument.is_inference()) and argument.numel() <= _FEW:
+        return argument.detach().clone()
+    return argument if argument.is_leaf else argument.detach()
+
+
 def _are_equal(a: Tensor, b: Tensor) -> Tensor:
     """A padding row may be NaN in both."""
     if a.is_cpu and torch.equal(a, b):
@@ -122,4 +128,4 @@ def _are_equal(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _marks(draw: Tensor, arguments: Sequence[Tensor]) -> list[Any]:
-    return [draw.shape, draw.stride(), draw.dtype, *map(version_of, (draw, *arguments))]
+    return [draw.shape, draw.stride(), draw.dtype, *versions_of(draw, *arguments)]

@@ -96,6 +96,8 @@ def is_in_backward() -> bool:
 
 def has_no_values() -> bool:
     """Whether ops are faked or recorded, as by `FakeTensorMode` and `make_fx`."""
+    if not torch._C._len_torch_dispatch_stack():
+        return False
     modes = torch._C._TorchDispatchModeKey
     return any(torch._C._get_dispatch_mode(key) is not None for key in (modes.FAKE, modes.PROXY))
 
@@ -124,6 +126,11 @@ def version_of(tensor: Tensor) -> int | None:
         return tensor._version
     # Under vmap, an edit counts on the tensor inside alone.
     return sum(each._version for each in layers(tensor) if not each.is_inference())
+
+
+def versions_of(*tensors: Tensor) -> list[int | None]:
+    """The same, in less time, for tensors that no transform has wrapped."""
+    return [None if each.is_inference() else each._version for each in tensors]
 
 
 def hook_count(tensor: Tensor) -> int:

@@ -1,7 +1,5 @@
 """What backward may keep of a caller's tensor. csrc/ops/saving.h has the same rule."""
 
-import math
-
 import torch
 from torch import Tensor
 from torch.nn import Parameter
@@ -13,9 +11,9 @@ def savable(tensor: Tensor) -> Tensor:
     """The tensor itself if autograd can watch over it, or it needs a gradient. Otherwise a copy."""
     if is_recorded() or not torch.is_grad_enabled() or tensor.requires_grad:
         return tensor
-    if tensor.is_inference() or is_in_transform() or is_foreign(tensor) or is_part(tensor):
-        return copy_of(tensor)  # a transform hides the storage
-    return tensor
+    # A transform hides the storage.
+    is_copied = tensor.is_inference() or is_in_transform() or is_borrowed(tensor)
+    return copy_of(tensor) if is_copied else tensor
 
 
 def is_recorded() -> bool:
@@ -23,27 +21,27 @@ def is_recorded() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing() or has_no_values()
 
 
-def is_foreign(tensor: Tensor) -> bool:
-    """Whether it shares its memory with NumPy or the like, whose writes no version counter sees."""
-    return _has_storage(tensor) and not tensor.untyped_storage().resizable()
+def is_borrowed(tensor: Tensor, counts_parts: bool = True) -> bool:
+    """Whether its version counter can't be trusted to say that this very tensor was edited.
 
-
-def is_part(tensor: Tensor) -> bool:
-    """Whether its storage holds more, to which a write would count as an edit of this tensor."""
-    if not _has_storage(tensor):
+    It does not see NumPy write, and it counts a write to any other part of the storage.
+    """
+    if type(tensor) not in (Tensor, Parameter) or not has_storage(tensor):
         return False
-    pairs = zip(tensor.shape, tensor.stride(), strict=True)
-    distinct = math.prod(size for size, stride in pairs if stride != 0)
-    return tensor.untyped_storage().nbytes() > distinct * tensor.itemsize
+    storage = tensor.untyped_storage()
+    if not (storage.resizable() and counts_parts):
+        return not storage.resizable()
+    return storage.nbytes() > _distinct(tensor).nbytes
 
 
 def copy_of(tensor: Tensor) -> Tensor:
     """A dimension that is expanded stays so."""
-    if is_recorded() or tensor.layout != torch.strided or 0 not in tensor.stride():
+    if is_recorded() or tensor.layout != torch.strided:
         return tensor.clone()
-    distinct = tuple(slice(None if stride else 1) for stride in tensor.stride())
-    return tensor[distinct].clone().expand(tensor.shape)
+    distinct = _distinct(tensor)
+    return tensor.clone() if distinct is tensor else distinct.clone().expand(tensor.shape)
 
 
-def _has_storage(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, Parameter) and has_storage(tensor)
+def _distinct(tensor: Tensor) -> Tensor:
+    strides = tensor.stride()
+    return tensor[tuple(slice(None if each else 1) for each in strides)] if 0 in strides else tensor
