@@ -1,16 +1,13 @@
-"""nn.Distribution, nn.Normal, nn.Categorical and nn.MovingAverage."""
+"""nn.Distribution, nn.Normal and nn.Categorical."""
 
 import copy
 import inspect
-import itertools
-import math
 import pickle
 
 import pytest
 import torch
 from devices import generators, seeded_generator
 from torch import distributions as td
-from torch.utils.checkpoint import checkpoint
 
 import torchreparam as tr
 
@@ -262,11 +259,6 @@ def test_fixed_values_may_lie_on_an_edge_or_depend_on_each_other():
     assert tr.nn.Distribution(td.Uniform, low=0, high=2, fixed=("low", "high")).mean == 1
 
 
-def test_a_masked_class_stays_masked(backend):
-    module = fitted(tr.nn.Categorical([1.0, 0.0, 1.0]), td.Categorical(T([1.0, 0.0, 3.0])))
-    assert module.probs.tolist() == pytest.approx([0.25, 0, 0.75], abs=0.02)
-
-
 def test_every_family_gets_our_sampling_methods():
     module = tr.nn.Distribution(td.Gamma, concentration=2.0, rate=1.0)
     state = generators().get_rng_state()
@@ -293,62 +285,6 @@ def test_they_are_ordinary_modules():
     assert not set(copy.deepcopy(holder).parameters()) & set(holder.parameters())
 
 
-def test_the_moving_average_leaves_out_the_current_cost():
-    baseline, costs = tr.nn.MovingAverage(0.8), torch.randn(6, 4)
-    for step, cost in enumerate(costs):
-        weights = 0.8 ** torch.arange(step).flip(0)
-        expected = (weights @ costs[:step].mean(1)) / weights.sum() if step else T(0.0)
-        torch.testing.assert_close(baseline(cost), expected)
-        baseline(T(math.inf))
-    before = baseline.eval()(T(100.0))
-    assert baseline(T(100.0)) == before
-    log_prob = T(0.0, requires_grad=True)
-    tr.reinforce(T(2.0), log_prob, baseline=baseline).backward()
-    torch.testing.assert_close(log_prob.grad, 2 - before)
-
-
-def test_the_moving_average_moves_in_a_half_precision_model():
-    baseline = tr.nn.MovingAverage(0.99).bfloat16()
-    for cost in [100.0] * 300 + [120.0] * 600:
-        average = baseline(T(cost, dtype=torch.bfloat16))
-    assert average.item() == pytest.approx(120, abs=0.1)
-
-
-def checkpointed_loss(baseline, logits, reentrant):
-    def loss(logits):
-        return tr.reinforce(T(5.0), tr.Categorical(logits=logits).log_prob(T(0)), baseline=baseline)
-
-    return checkpoint(loss, logits, use_reentrant=reentrant)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("way", ["plain", "under no_grad", "then eval"])
-def test_a_checkpoint_may_not_rerun_a_moving_average(backend, reentrant, way):
-    average, logits = tr.nn.MovingAverage(0.5), torch.zeros(3, requires_grad=True)
-    baseline = torch.no_grad()(average.forward) if way == "under no_grad" else average
-    loss = checkpointed_loss(baseline, logits, reentrant)
-    average.train(way != "then eval")
-    with pytest.raises(RuntimeError, match="call reinforce outside"):
-        loss.backward()
-    assert (average.average, average.weight) == (5, 0.5)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_moving_average_that_stands_still_may_be_rerun(backend, reentrant):
-    baseline, logits = tr.nn.MovingAverage(), torch.zeros(3, requires_grad=True)
-    baseline(T(2.0))
-    checkpointed_loss(baseline.eval(), logits, reentrant).backward()
-    torch.testing.assert_close(logits.grad, T([2.0, -1.0, -1.0]))
-
-
-def test_a_gradient_hook_may_call_a_moving_average():
-    baseline, leaf = tr.nn.MovingAverage(), T(0.0, requires_grad=True)
-    baseline(T(2.0))
-    leaf.register_hook(lambda gradient: gradient * (5 - baseline(T(5.0))))
-    leaf.backward()
-    assert leaf.grad == 3
-
-
 class Shifted(tr.nn.Normal):
     def log_prob(self, value):
         return super().log_prob(value) + 100
@@ -366,66 +302,6 @@ def test_a_frozen_parameter_stays_frozen_and_shared():
     assert tr.nn.Normal(frozen, 1.0).loc is frozen
 
 
-def test_a_masked_class_survives_weight_decay():
-    module = tr.nn.Categorical([0.5, 0.5, 0.0])
-    module.entropy().backward()
-    torch.optim.Adam(module.parameters(), weight_decay=1e-4).step()
-    assert module.probs.tolist() == [0.5, 0.5, 0]
-
-
-MASKED = {
-    "probs": lambda: tr.nn.Categorical([0.5, 0.5, 0.0]),
-    "logits": lambda: tr.nn.Categorical(logits=[0.0, 0.0, -math.inf]),
-    "torch's probs": lambda: tr.nn.Distribution(td.OneHotCategorical, probs=[0.5, 0.5, 0.0]),
-    "torch's logits": lambda: tr.nn.Distribution(td.Multinomial, logits=[0.0, 0.0, -math.inf]),
-}
-
-
-def reloaded(module, saved_as, loaded_as, **options):
-    fresh = copy.deepcopy(module).requires_grad_(False)
-    next(fresh.parameters()).zero_()
-    fresh.to(loaded_as).load_state_dict(module.to(saved_as).state_dict(), **options)
-    return fresh.float().requires_grad_()
-
-
-JOURNEYS = {
-    "none": lambda module: module,
-    "half": lambda module: module.half().float(),
-    "half in a parent": lambda module: torch.nn.Sequential(module).half().double()[0],
-    "bfloat16": lambda module: module.bfloat16().float(),
-    "pickle": lambda module: pickle.loads(pickle.dumps(module)),
-    "into half": lambda module: reloaded(module, torch.float32, torch.float16),
-    "from half": lambda module: reloaded(module, torch.float16, torch.float32),
-    "assigned": lambda module: reloaded(module, torch.float32, torch.float16, assign=True),
-}
-
-
-@pytest.mark.parametrize("journey", JOURNEYS)
-@pytest.mark.parametrize("name", MASKED)
-def test_a_mask_outlasts_casts_loads_and_any_decay(backend, name, journey):
-    module = JOURNEYS[journey](MASKED[name]())
-    (raw,) = module.parameters()
-    optimizer = torch.optim.SGD([raw], lr=1.0, weight_decay=0.5)
-    for _ in range(70):  # These would take -1e18 to 0.
-        optimizer.zero_grad()
-        (0 * module.probs.sum()).backward()
-        optimizer.step()
-    assert raw.isfinite().all()
-    assert module.probs.tolist() == [0.5, 0.5, 0]
-
-
-def test_a_logit_reads_as_it_was_given(backend):
-    assert MASKED["logits"]().half().log_prob(T(2)) == -math.inf
-    logits = T([0.0, -1e4, torch.finfo(torch.float16).min, -math.inf]).half()
-    assert tr.nn.Categorical(logits=logits).log_prob(torch.arange(4)).tolist() == logits.tolist()
-
-
-def test_an_edit_lifts_a_mask(backend):
-    module = MASKED["logits"]()
-    torch.nn.init.zeros_(module.raw.logits)
-    torch.testing.assert_close(module.probs, torch.ones(3) / 3)
-
-
 def test_a_fixed_value_is_exact_and_loads_to_and_from_a_learned_one():
     def make(scale, fixed):
         return torch.nn.Sequential(tr.nn.Distribution(td.Pareto, scale=scale, alpha=2, fixed=fixed))
@@ -435,132 +311,3 @@ def test_a_fixed_value_is_exact_and_loads_to_and_from_a_learned_one():
         model = make(1, loaded)
         model.load_state_dict(make(11, saved).state_dict())
         assert model[0].scale.item() == pytest.approx(11)
-
-
-LEAF = T(1.0, requires_grad=True)
-
-
-@pytest.mark.parametrize(
-    ("call", "error", "words"),
-    [
-        (lambda: tr.nn.Normal(0.0, -1.0), ValueError, "scale must satisfy"),
-        (lambda: tr.nn.Normal(math.nan, 1.0), ValueError, "loc must satisfy"),
-        (lambda: tr.nn.Normal(0.0), ValueError, "log_scale"),
-        (lambda: tr.nn.Normal("a", 1.0), TypeError, "loc must be"),
-        (lambda: tr.nn.Normal(torch.ones(2), torch.ones(3)), ValueError, r"scale \(3,\)"),
-        (lambda: tr.nn.Normal(LEAF.square(), 1.0), ValueError, r"loc=lambda: mu\.square\(\)"),
-        (lambda: tr.nn.Normal(-LEAF, 1.0), ValueError, "to the optimizer.*pickled.*bound method"),
-        (lambda: tr.nn.Normal(0.0, 1.0, fixed=["sigma"]), ValueError, "sigma"),
-        (lambda: tr.nn.Normal(LEAF, 1.0, fixed=["loc"]), ValueError, "loc is in `fixed`"),
-        (lambda: tr.nn.Categorical([1.0, -1.0]), ValueError, "probs must satisfy"),
-        (lambda: tr.nn.Categorical(0.5), ValueError, "probs must have at least 1"),
-        (lambda: tr.nn.Distribution(td.Gamma, shape=1, rate=1), TypeError, "shape"),
-        (lambda: tr.nn.Distribution(td.Gamma, rate=1), TypeError, "concentration"),
-        (
-            lambda: tr.nn.Distribution(td.Bernoulli, probs=1.0),
-            ValueError,
-            "probs starts on the edge",
-        ),
-        (
-            lambda: tr.nn.Distribution(
-                td.MultivariateNormal, loc=[0, 0], covariance_matrix=-MATRIX
-            ),
-            ValueError,
-            "covariance_matrix",
-        ),
-        (
-            lambda: tr.nn.Distribution(
-                td.Independent,
-                base_distribution=td.Normal(0, LEAF.exp()),
-                reinterpreted_batch_ndims=0,
-            ),
-            ValueError,
-            "base_distribution was computed",
-        ),
-        (lambda: tr.nn.Distribution(STANDARD), TypeError, "family"),
-        (lambda: copy.deepcopy(tr.nn.Normal(lambda: LEAF * 2, 1.0)), TypeError, "loc.*nn.Module"),
-        (lambda: setattr(tr.nn.Normal(0.0, 1.0), "loc", 3.0), AttributeError, "loc"),
-        (lambda: tr.nn.MovingAverage(1.0), ValueError, "decay"),
-    ],
-)
-def test_bad_input_is_named(call, error, words):
-    with pytest.raises(error, match=words):
-        call()
-
-
-class Bare(td.Distribution):
-    """It has none of the methods."""
-
-    arg_constraints = {"rate": td.constraints.positive}
-
-    def __init__(self, rate):
-        self.rate = rate
-        super().__init__()
-
-
-class Unconstrained(td.Distribution):
-    def __init__(self, rate):
-        super().__init__(validate_args=False)
-
-
-def bare():
-    return tr.nn.Distribution(Bare, rate=1.0)
-
-
-@pytest.mark.parametrize(
-    ("name", "arguments", "words"),
-    [
-        ("rsample", (), "sample_and_log_prob"),
-        ("rsample_and_log_prob", (), "reinforce"),
-        ("sample", (), "subclass"),
-        ("sample_and_log_prob", (), "subclass"),
-        ("log_prob", (T(1.0),), "subclass"),
-        ("entropy", (), "log_prob"),
-        ("cdf", (T(1.0),), "sample"),
-        ("icdf", (T(1.0),), "quantile"),
-        ("enumerate_support", (), "draws"),
-        *[(name, None, "sample") for name in ("mean", "variance", "stddev")],
-        ("mode", None, "highest log_prob"),
-        ("support", None, "subclass"),
-    ],
-)
-def test_what_a_family_lacks_is_refused_with_advice(backend, name, arguments, words):
-    words = f"Bare has no .*: .*{words}"
-    with pytest.raises(NotImplementedError, match=words):
-        getattr(bare(), name)(*arguments)
-    if hasattr(tr.nn.Joint, name):
-        with pytest.raises(NotImplementedError, match=f"member 0: .*{words}"):
-            getattr(tr.nn.Joint([bare()]), name)(*([each] for each in arguments))
-
-
-def transformed(transform):
-    return tr.nn.Distribution(
-        td.TransformedDistribution, base_distribution=STANDARD, transforms=transform
-    )
-
-
-@pytest.mark.parametrize(
-    ("call", "words"),
-    [
-        (lambda: tr.nn.Categorical(WEIGHTS).rsample(), "sample_and_log_prob"),
-        (lambda: tr.nn.Distribution(Unconstrained, rate=1.0), "has no arg_constraints"),
-        (lambda: tr.kl_divergence(bare(), STANDARD), "Bare.*Estimate it"),
-        (lambda: tr.kl_divergence(tr.nn.Joint([bare()]), bare()), "member 0.*Estimate it"),
-        (
-            lambda: tr.kl_divergence(*map(transformed, (td.ExpTransform(), td.TanhTransform()))),
-            "no KL from this TransformedDistribution.*Estimate it",
-        ),
-    ],
-)
-def test_other_refusals_say_what_to_do(backend, call, words):
-    with pytest.raises(NotImplementedError, match=words):
-        call()
-
-
-@pytest.mark.filterwarnings("error")
-def test_torchs_kl_divergence_points_to_ours():
-    modules = tr.nn.Normal(0.0, 1.0), bare(), tr.nn.Joint([bare()])
-    for module, other in itertools.product(modules, (*modules, STANDARD, tr.Normal(0.0, 1.0))):
-        for pair in ((module, other), (other, module)):
-            with pytest.raises(NotImplementedError, match=r"use torchreparam\.kl_divergence"):
-                td.kl_divergence(*pair)

@@ -122,9 +122,8 @@ class RowAttributes:
     def _read(self, as_logits: bool) -> Tensor:
         if self._given_up:
             if as_logits == self._rows.is_logits:
-                raise AttributeError(
-                    f"{self._rows.name} was deleted"
-                )  # a module looks on from here
+                # On this error, a module looks among its parameters and buffers.
+                raise AttributeError(f"{self._rows.name} was deleted")
             return _normalized(self._stored(), as_logits, self.param_shape)
         # To hand the same tensor out again, there is no need to look at all its values.
         is_made = any(each.rows.is_logits == as_logits for each in self._readings)
