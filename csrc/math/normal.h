@@ -135,12 +135,12 @@ struct NormalPathOnly {
   };
 };
 
-// The forward pass of an op that is there for its gradient.
+// The forward pass of an op that is there for its gradient: how far an argument is from itself.
 struct Zero {
   static constexpr Source kSources[] = {argument(0)};
   template <class V>
-  static TR_INLINE auto apply(Options, V) {
-    return results(V{});
+  static TR_INLINE auto apply(Options, V x) {
+    return results(x - x);
   }
 };
 
