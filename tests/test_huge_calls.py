@@ -148,9 +148,10 @@ def test_a_handler_that_returns_may_use_the_kernels_and_changes_no_bit(threads):
 
     for doublings in range(8):
         value = torch.randn(512 << doublings, 1)
+        calls.clear()
         with inside_native_calls(act):
             found = dist.log_prob(value)
-        if len(calls) >= 2:
+        if len(calls) >= 3:  # The last may be Python's own, once the call has ended.
             break
     assert torch.equal(found, dist.log_prob(value))
     assert calls[1] - calls[0] >= 0.1  # the loop takes the GIL no more often than that
