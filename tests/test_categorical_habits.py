@@ -126,6 +126,11 @@ def test_an_edit_of_logits_or_probs_is_honoured(built_from, edited, how):
     assert given.tolist() == [1, 1, 1]
 
 
+def test_a_row_of_the_lowest_logit_is_uniform():
+    dist = tr.Categorical(logits=torch.full((4,), torch.finfo(torch.float32).min))
+    assert dist.entropy().item() == pytest.approx(math.log(4))
+
+
 def test_reading_probs_does_not_floor_the_logits():
     dist = tr.Categorical(logits=torch.tensor([0.0, -200.0]))
     assert dist.probs.tolist() == [1, 0]

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchreparam._arguments import gradients_are_off
 from torchreparam._ops.saving import copy_of, is_borrowed, is_recorded
 
-# Rows of up to this many elements take less time to copy than a distribution takes to build.
+# Up to this many elements, a copy takes about as long as the rest of building a distribution.
 _FEW = 2**16
 
 
