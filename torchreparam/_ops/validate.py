@@ -3,18 +3,13 @@
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from torchreparam._ops.dispatch import kernels_for
 from torchreparam._ops.distributed import is_distributed, whole
-from torchreparam._torch_private import (
-    all_true,
-    assert_later,
-    has_no_values,
-    is_in_transform,
-)
+from torchreparam._ops.saving import is_recorded
+from torchreparam._torch_private import all_true, assert_later, is_in_transform
 
 # As `Domain` in csrc/math/formulas.h. None holds NaN, and all hold +inf.
 REAL, NON_NEGATIVE, POSITIVE, LOG_OF_POSITIVE = range(4)
@@ -67,8 +62,7 @@ def holds(condition: Tensor, message: str) -> bool:
 
 def is_abstract(tensor: Tensor) -> bool:
     """Whether there are no values to look at, or none that a recorded program may depend on."""
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return is_traced or tensor.is_meta or has_no_values()
+    return is_recorded() or tensor.is_meta
 
 
 def has_values(*tensors: Tensor) -> bool:
