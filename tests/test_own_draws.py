@@ -195,12 +195,15 @@ def test_an_override_of_log_prob_keeps_the_path_only_result():
         def log_prob(self, value):
             return super().log_prob(value)
 
-    (loc,), found = leaves([12.0, 0.5, 40.0]), []
+    (loc,), found, unsaturated = leaves([12.0, 0.5, 40.0]), [], []
     for family in (Logged, tr.TanhNormal):
         torch.manual_seed(1)
         _, log_prob = family(loc, 0.3).rsample_and_log_prob(path_only=True)
-        found.append([log_prob, *torch.autograd.grad(log_prob.sum(), loc)])
+        (first,) = torch.autograd.grad(log_prob.sum(), loc, create_graph=True)
+        found.append([log_prob, first])
+        unsaturated.append(torch.autograd.grad(first[1], loc)[0][1])
     assert_close(*found)
+    assert_close(*unsaturated)
 
 
 def test_a_draw_from_inference_mode_can_be_trained_on():

@@ -57,20 +57,24 @@ def draw_then_score(
     value = draw(distribution, method, sample_shape, generator)
     if not path_only:
         return value, distribution.log_prob(value)
+    frozen = _detached(distribution)
     # One that knows the draw scores it from its noise, which a twin could not.
-    frozen = distribution if is_remembered(value) else _detached(distribution)
-    log_prob = frozen.log_prob(value)  # first, while a transform's cache still holds the draw
-    # What is left here comes from parameters that a transform or a module holds out of our reach.
-    score = frozen.log_prob(value.detach())
-    if _has_cache(distribution):
-        # The cache leads round the draw. So go by the value, wherever rounding has left it sound.
-        digits = torch.finfo(value.dtype).eps ** 0.5
-        is_sound = (score - log_prob).abs() <= digits * (1 + log_prob.abs())
-        by_event = is_sound.reshape(is_sound.shape + (1,) * (value.dim() - is_sound.dim()))
-        by_value = frozen.log_prob(torch.where(by_event, value, value.detach()))
-        shifts = displacement(by_value), displacement(log_prob)
-        log_prob = log_prob.detach() + torch.where(is_sound, *shifts)
-    return value, log_prob - displacement(score)
+    scorer = distribution if is_remembered(value) else frozen
+    log_prob = scorer.log_prob(value)  # first, while a transform's cache still holds the draw
+    # What is left here comes from parameters that are live, or that a transform or a module holds
+    # out of our reach. Taking it off mends the first derivative alone.
+    score = scorer.log_prob(value.detach())
+    log_prob = log_prob - displacement(score)
+    if scorer is frozen and not _has_cache(distribution):
+        return value, log_prob
+    # A cache also leads round the draw. So go by the value, wherever rounding has left it sound.
+    rounded = score if scorer is frozen else frozen.log_prob(value.detach().clone())
+    digits = torch.finfo(value.dtype).eps ** 0.5
+    is_sound = (rounded - log_prob).abs() <= digits * (1 + log_prob.abs())
+    by_event = is_sound.reshape(is_sound.shape + (1,) * (value.dim() - is_sound.dim()))
+    by_value = frozen.log_prob(torch.where(by_event, value, value.detach()))
+    shift = displacement(by_value) - displacement(rounded)
+    return value, log_prob.detach() + torch.where(is_sound, shift, displacement(log_prob))
 
 
 def validate_value(distribution: Distribution, value: Tensor, check: Callable[..., None]) -> None:
