@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.workload import Limit, Step
-from torchreparam._backend import extension
+from torchreparam._runtime._backend import extension
 
 Forward = Callable[..., tuple[Any, ...]]
 

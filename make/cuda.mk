@@ -11,7 +11,7 @@ emulate: $(INSTALLED)-test
 
 quick-emulate: $(INSTALLED)-test
 	$(EMULATED) tests/device
-	$(EMULATED) tests/test_ops.py -k native
+	$(EMULATED) tests/families/test_ops.py -k native
 
 sanitize-emulated: $(INSTALLED)-test
 	$(BIN)/python -m pytest tests/long/emulated.py -k sanitizers $(ARGS)

@@ -25,4 +25,4 @@ sanitize: $(INSTALLED)-test
 	CXX=$(CURDIR)/tools/sanitized-g++ \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	$(LONG)/sanitizers.py tests/test_bindings.py tests/test_any_input.py tests/test_stream.py
+	$(LONG)/sanitizers.py tests/kernels/test_bindings.py tests/kernels/test_any_input.py tests/kernels/test_stream.py

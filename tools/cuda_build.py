@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import torch
 
-from torchreparam import _build
-from torchreparam._build import builder, loader, toolchain
-from torchreparam._build.cuda import cuda_recipe
+from torchreparam._runtime import _build
+from torchreparam._runtime._build import builder, loader, toolchain
+from torchreparam._runtime._build.cuda import cuda_recipe
 
 CARDS = [(8, 0), (9, 0)]
 

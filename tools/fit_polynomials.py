@@ -1,4 +1,4 @@
-"""Fit the polynomials of csrc/math/ and write them to csrc/math/polynomials.h.
+"""Fit the polynomials of csrc/math/ and write them to csrc/math/special/polynomials.h.
 
 Each is the Chebyshev interpolant of a smooth remainder, which is within a small factor of the
 best polynomial of its degree. Run `python tools/fit_polynomials.py`, then `make format`.

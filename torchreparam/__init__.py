@@ -1,16 +1,14 @@
 """Fast, differentiable random draws for PyTorch."""
 
-from torchreparam import (
-    _categorical_kl,  # noqa: F401 (registers its rules)
-    nn,
-)
-from torchreparam._backend import backend, use_backend
-from torchreparam._categorical import Categorical, multinomial
+from torchreparam import nn
 from torchreparam._estimators import leave_one_out, reinforce
-from torchreparam._independent import Independent
-from torchreparam._multinomial import Multinomial
-from torchreparam._normal import Normal, normal
-from torchreparam._tanh_normal import TanhNormal
+from torchreparam._runtime._backend import backend, use_backend
+from torchreparam.distributions import _categorical_kl  # noqa: F401 (registers its rules)
+from torchreparam.distributions._categorical import Categorical, multinomial
+from torchreparam.distributions._independent import Independent
+from torchreparam.distributions._multinomial import Multinomial
+from torchreparam.distributions._normal import Normal, normal
+from torchreparam.distributions._tanh_normal import TanhNormal
 from torchreparam.nn._kl import kl_divergence
 
 __all__ = [

@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from . import _backend, _build
+from ._runtime import _backend, _build
 
 
 def _version() -> str:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchreparam._ops.distributed import gathered
-from torchreparam._ops.normal import displacement
-from torchreparam._torch_private import is_in_transform
+from torchreparam._ops.engine.distributed import gathered
+from torchreparam._ops.formulas.normal import displacement
+from torchreparam._runtime._torch_private import is_in_transform
 
 Baseline = float | Tensor | Callable[[Tensor], Tensor]
 

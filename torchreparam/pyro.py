@@ -10,9 +10,9 @@ from torch import Tensor
 from torch import distributions as _td
 
 import torchreparam as _tr
-from torchreparam import _kl
-from torchreparam._independent import unwrapped as _unwrapped
-from torchreparam._torch_private import kl_rule as _kl_rule
+from torchreparam._runtime._torch_private import kl_rule as _kl_rule
+from torchreparam.distributions import _kl
+from torchreparam.distributions._independent import unwrapped as _unwrapped
 
 try:
     from pyro import distributions as _pyro

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "math/formula.h"
-#include "math/philox.h"
+#include "math/random/philox.h"
 
 namespace torchreparam {
 

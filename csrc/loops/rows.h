@@ -5,7 +5,7 @@
 #pragma once
 
 #include "loops/map.h"
-#include "math/categorical_kl.h"
+#include "math/rows/categorical_kl.h"
 
 namespace torchreparam {
 

@@ -5,7 +5,7 @@
 // of each argument. The loops and csrc/ops/ do the rest: dtypes, strides, broadcasts and autograd.
 #pragma once
 
-#include "math/elementary.h"
+#include "math/special/elementary.h"
 
 namespace torchreparam::math {
 

@@ -1,9 +1,9 @@
 // The list of elementwise ops. Every loop and every binding is generated from it.
 #pragma once
 
-#include "math/kl.h"
-#include "math/normal.h"
-#include "math/tanh_normal.h"
+#include "math/families/normal.h"
+#include "math/families/normal_kl.h"
+#include "math/families/tanh_normal.h"
 
 namespace torchreparam::math {
 

@@ -2,11 +2,11 @@
 // of the time of each.
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "ops/autograd.h"
-#include "ops/categorical.h"
-#include "ops/categorical_kl.h"
-#include "ops/counts.h"
-#include "ops/validate.h"
+#include "ops/map/autograd.h"
+#include "ops/map/validate.h"
+#include "ops/rows/categorical.h"
+#include "ops/rows/categorical_kl.h"
+#include "ops/rows/counts.h"
 
 namespace torchreparam::ops {
 namespace {

@@ -1,4 +1,4 @@
-// What a node saves of an argument. torchreparam/_ops/saving.py has the same rule.
+// What a node saves of an argument. torchreparam/_ops/engine/saving.py has the same rule.
 #pragma once
 
 #include "ops/maps.h"

@@ -1,20 +1,15 @@
 """Stable-Baselines3's PPO policy, on our classes, as an ONNX file. `make test-clients` runs it."""
 
-import sys
-from pathlib import Path
-
 import pytest
 import stable_baselines3 as sb3
 import torch
+from onnx_files import either_exporter, exported, quietly, runner
 from scipy import stats
 from stable_baselines3.common import distributions as sb3_distributions
 from torch import distributions as td
 from torch.testing import assert_close
 
 import torchreparam as tr
-
-sys.path.append(str(Path(__file__).parents[1]))
-from onnx_files import either_exporter, exported, quietly, runner
 
 pytestmark = [pytest.mark.usefixtures("native"), quietly]
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 from test_ops import DTYPES, LAYOUTS
 
-from torchreparam import _backend
-from torchreparam._ops import categorical as ops
-from torchreparam._ops.dispatch import kernels_for
+from torchreparam._ops.engine.dispatch import kernels_for
+from torchreparam._ops.rows import categorical as ops
+from torchreparam._runtime import _backend
 
 CLASSES = [1, 2, 7, 8, 9, 16, 17, 255, 256, 257, 513, 2047, 2048, 2049, 4104]
 

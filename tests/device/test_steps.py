@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import torchreparam as tr
-from torchreparam import _backend, _self_check
+from torchreparam import _self_check
+from torchreparam._runtime import _backend
 
 pytestmark = pytest.mark.usefixtures("native")
 

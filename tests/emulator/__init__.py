@@ -9,8 +9,8 @@ import types
 
 import torch
 
-from torchreparam import _backend
-from torchreparam._build import loader
+from torchreparam._runtime import _backend
+from torchreparam._runtime._build import loader
 
 from .build import MODULE
 

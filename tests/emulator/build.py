@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from torchreparam._build import toolchain
+from torchreparam._runtime._build import toolchain
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
@@ -67,9 +67,9 @@ def build(*, sanitize=False, mutation=None):
     }
     library = f"{mutation[0] if mutation else variant}/{MODULE}.so"
     overlay = mutate(*mutation) if mutation else None
-    for source in sorted(CSRC.glob("cuda/*.cu")):
+    for source in sorted(CSRC.glob("cuda/**/*.cu")):
         if overlay and mutation[1] in included_by(source):
-            own = overlay / "cuda" / source.name
+            own = overlay / source.relative_to(CSRC)
             units[f"{overlay.name}/{source.stem}.o"] = (
                 own if own.exists() else source,
                 [*flags, f"-I{overlay}", f"-I{CSRC}"],
@@ -118,9 +118,9 @@ def mutate(name, file, text, replacement):
 
 
 def included_by(source):
-    """The names of this file and of all that it includes from its folder."""
-    names = {source.name}
+    """The paths, from csrc/cuda/, of this file and of all that it includes from there."""
+    names = {source.relative_to(CSRC / "cuda").as_posix()}
     for line in source.read_text().splitlines():
         if line.startswith('#include "cuda/'):
-            names |= included_by(source.with_name(line.split("/")[1].rstrip('"')))
+            names |= included_by(CSRC / line.split('"')[1])
     return names

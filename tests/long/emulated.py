@@ -17,22 +17,22 @@ WRONG_RESULT = "1 failed|AddressSanitizer"
 # A file of csrc/cuda/, a text in it and its replacement; the tests to run, and what they then say.
 MUTANTS = {
     "no-barrier-after-noise": (
-        ("pass.cuh", "__syncthreads();  // this tile's noise has been written", ""),
+        ("map/pass.cuh", "__syncthreads();  // this tile's noise has been written", ""),
         "test_flat_sizes",
         WRONG_RESULT,
     ),
     "no-barrier-before-noise": (
-        ("pass.cuh", "__syncthreads();  // the last tile's noise has been read", ""),
+        ("map/pass.cuh", "__syncthreads();  // the last tile's noise has been read", ""),
         "test_the_same_key_gives",
         WRONG_RESULT,
     ),
     "no-barrier-before-sums": (
-        ("tiled.cuh", "__syncthreads();  // the slots have been filled", ""),
+        ("map/tiled.cuh", "__syncthreads();  // the slots have been filled", ""),
         "test_rows_of_any_length",
         WRONG_RESULT,
     ),
     "no-barrier-after-sums": (
-        ("tiled.cuh", "__syncthreads();  // the slots have been read", ""),
+        ("map/tiled.cuh", "__syncthreads();  // the slots have been read", ""),
         "test_rows_of_any_length",
         WRONG_RESULT,
     ),
@@ -42,17 +42,17 @@ MUTANTS = {
         WRONG_RESULT,
     ),
     "one-pack-too-many": (
-        ("dense.cu", "inside = first < elements", "inside = first <= elements"),
+        ("map/dense.cu", "inside = first < elements", "inside = first <= elements"),
         "test_flat_sizes",
         "heap-buffer-overflow",
     ),
     "misaligned-vector": (
-        ("dense.cu", "operand.data) % kVectorBytes == 0", "operand.data) % 4 == 0"),
+        ("map/dense.cu", "operand.data) % kVectorBytes == 0", "operand.data) % 4 == 0"),
         "test_each_argument_off_its_alignment",
         "misaligned address",
     ),
     "shuffle-of-part-of-a-warp": (
-        ("counts.cu", "classes > 8 ? kWarp : 1", "classes > 8 ? kWarp / 2 : 1"),
+        ("rows/counts.cu", "classes > 8 ? kWarp : 1", "classes > 8 ? kWarp / 2 : 1"),
         "test_counts",
         "only some lanes of a warp reach a shuffle",
     ),

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from torchreparam import _backend
+from torchreparam._runtime import _backend
 
 ONE_PAST_THE_END = """
 import numpy as np, torch, torchreparam as tr

@@ -1,5 +1,5 @@
 // The AVX-512 instructions that Clang keeps as such in its IR, each as two of AVX2. See
-// `lower_avx512` in tests/lane_types.py. A call of any other one fails to link.
+// `lower_avx512` in tests/harness/lane_types.py. A call of any other one fails to link.
 #include <immintrin.h>
 
 #include <cstdint>

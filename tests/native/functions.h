@@ -1,7 +1,7 @@
 // The elementary functions under test, each beside the C library's in a wider type.
 #pragma once
 
-#include "math/tanh_normal.h"
+#include "math/families/tanh_normal.h"
 
 namespace torchreparam::probe {
 

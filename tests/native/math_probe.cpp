@@ -10,7 +10,7 @@
 
 #include "cpu/tile.h"
 #include "functions.h"
-#include "math/noise.h"
+#include "math/random/noise.h"
 
 using namespace torchreparam;
 using cpu::load;

@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from torchreparam._ops.fallback import differentiate
+from torchreparam._ops.engine.fallback import differentiate
 from torchreparam._self_check import maps, rows
 from torchreparam._self_check.compare import Bench, Mismatch
 

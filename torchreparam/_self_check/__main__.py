@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from torchreparam._build.loader import import_library
-from torchreparam._build.verdict import WRONG
+from torchreparam._runtime._build.loader import import_library
+from torchreparam._runtime._build.verdict import WRONG
 from torchreparam._self_check import Mismatch, check
 
 

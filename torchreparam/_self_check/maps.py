@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchreparam._ops import normal, validate
-from torchreparam._ops.elementwise import OPS, Op
+from torchreparam._ops.engine import validate
+from torchreparam._ops.engine.elementwise import OPS, Op
+from torchreparam._ops.formulas import normal
 from torchreparam._self_check import stream
 from torchreparam._self_check.compare import Bench, require, require_close
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchreparam._ops import categorical as ops
-from torchreparam._ops.categorical_kl import categorical_kl
-from torchreparam._ops.counts import counts_log_prob
-from torchreparam._ops.rows import Rows
+from torchreparam._ops.rows import categorical as ops
+from torchreparam._ops.rows.categorical_kl import categorical_kl
+from torchreparam._ops.rows.counts import counts_log_prob
+from torchreparam._ops.rows.row import Rows
 from torchreparam._self_check import stream
 from torchreparam._self_check.compare import Bench, require
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch import distributions as td
 from torch.distributions import constraints
 
-from torchreparam._fused import Fused
+from torchreparam._frame.fused import Fused
 from torchreparam.nn._domains import DEPENDENT, SIMPLEX, Domain, domain_of, reach, unconstrain
 
 

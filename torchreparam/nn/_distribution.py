@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from torchreparam._arguments import gradients_are_off
-from torchreparam._fused import EMPTY
-from torchreparam._lacking import advising
-from torchreparam._own_draws import made_for
-from torchreparam._protocol import draw, draw_and_score, draw_then_score, overrides
+from torchreparam._frame.arguments import gradients_are_off
+from torchreparam._frame.fused import EMPTY
+from torchreparam._frame.lacking import advising
+from torchreparam._frame.own_draws import made_for
+from torchreparam._frame.protocol import draw, draw_and_score, draw_then_score, overrides
 from torchreparam.nn import _arguments
 from torchreparam.nn._domains import LOGITS, are_class_logits, domain_of
 from torchreparam.nn._snapshot import can_look_inside, snapshot

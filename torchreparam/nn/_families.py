@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchreparam import _categorical, _normal
-from torchreparam._arguments import as_tensors, gradients_are_off
+from torchreparam._frame.arguments import as_tensors, gradients_are_off
+from torchreparam.distributions import _categorical, _normal
 from torchreparam.nn._distribution import Distribution
 from torchreparam.nn._stored import LEARNED
 

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from torchreparam._arguments import as_shape, gradients_are_off
-from torchreparam._fused import EMPTY, drawing_op
-from torchreparam._lacking import lacks
-from torchreparam._ops import normal as ops
-from torchreparam._ops import validate
-from torchreparam._ops.elementwise import Member
-from torchreparam._own_draws import is_remembered
-from torchreparam._pickling import check_format
-from torchreparam._protocol import draw, draw_and_score, sum_events
+from torchreparam._frame.arguments import as_shape, gradients_are_off
+from torchreparam._frame.fused import EMPTY, drawing_op
+from torchreparam._frame.lacking import lacks
+from torchreparam._frame.own_draws import is_remembered
+from torchreparam._frame.pickling import check_format
+from torchreparam._frame.protocol import draw, draw_and_score, sum_events
+from torchreparam._ops.engine import validate
+from torchreparam._ops.engine.elementwise import Member
+from torchreparam._ops.formulas import normal as ops
 from torchreparam.nn import _learned
 from torchreparam.nn._distribution import Distribution
 from torchreparam.nn._members import (

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from torchreparam._independent import Independent
-from torchreparam._kl import PLAIN_NORMALS, divergence, kl_op
-from torchreparam._ops.elementwise import Member
+from torchreparam._ops.engine.elementwise import Member
+from torchreparam.distributions._independent import Independent
+from torchreparam.distributions._kl import PLAIN_NORMALS, divergence, kl_op
 from torchreparam.nn._distribution import Distribution
 from torchreparam.nn._joint import Joint
 from torchreparam.nn._members import (

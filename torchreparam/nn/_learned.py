@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchreparam._arguments import FLOATS
-from torchreparam._ops import normal as ops
-from torchreparam._ops.dispatch import kernels_for
-from torchreparam._ops.elementwise import Op
-from torchreparam._ops.generator import check_generator
+from torchreparam._frame.arguments import FLOATS
+from torchreparam._ops.engine.dispatch import kernels_for
+from torchreparam._ops.engine.elementwise import Op
+from torchreparam._ops.engine.generator import check_generator
+from torchreparam._ops.formulas import normal as ops
 from torchreparam.nn._families import Normal
 from torchreparam.nn._stored import LEARNED
 

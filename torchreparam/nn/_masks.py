@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from torchreparam._ops import validate
+from torchreparam._ops.engine import validate
 
 
 def floor(dtype: torch.dtype) -> float:

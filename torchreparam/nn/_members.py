@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from torchreparam import _normal
-from torchreparam._arguments import FLOATS, common_shape
-from torchreparam._fused import fuses
-from torchreparam._independent import Independent, unwrapped
-from torchreparam._kl import PLAIN_NORMALS
-from torchreparam._lacking import advising
-from torchreparam._ops.devices import together
-from torchreparam._ops.elementwise import Member, Op
-from torchreparam._protocol import overrides
+from torchreparam._frame.arguments import FLOATS, common_shape
+from torchreparam._frame.fused import fuses
+from torchreparam._frame.lacking import advising
+from torchreparam._frame.protocol import overrides
+from torchreparam._ops.engine.devices import together
+from torchreparam._ops.engine.elementwise import Member, Op
+from torchreparam.distributions import _normal
+from torchreparam.distributions._independent import Independent, unwrapped
+from torchreparam.distributions._kl import PLAIN_NORMALS
 from torchreparam.nn import _families
 from torchreparam.nn._distribution import Distribution, live
 

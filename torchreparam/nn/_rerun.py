@@ -8,8 +8,8 @@ import traceback
 import torch
 from torch import Tensor
 
-from torchreparam._ops.library import library
-from torchreparam._torch_private import is_exporting, is_in_backward
+from torchreparam._ops.engine.library import library
+from torchreparam._runtime._torch_private import is_exporting, is_in_backward
 
 _MESSAGE = (
     "a MovingAverage was called again in the backward pass, as it is inside a checkpoint. Its "

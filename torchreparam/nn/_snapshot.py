@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from torchreparam._ops.saving import copy_of
+from torchreparam._ops.engine.saving import copy_of
 
 _HOLDERS = (td.Distribution, td.Transform, torch.nn.Module)
 _INVERSE = type(td.ExpTransform().inv)

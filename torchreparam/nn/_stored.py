@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from torchreparam._pickling import check_format
+from torchreparam._frame.pickling import check_format
 from torchreparam.nn import _masks
 from torchreparam.nn._arguments import raw_value
 from torchreparam.nn._domains import (

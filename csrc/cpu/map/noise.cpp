@@ -1,0 +1,106 @@
+#include "math/random/noise.h"
+
+#include "cpu/cpu.h"
+#include "cpu/map/passes.h"
+
+namespace torchreparam::cpu {
+namespace {
+
+using math::kBlockCounters;
+
+// In cache lines, in either dtype. Half of what is upcoming is fetched during Philox's rounds, and
+// half during Box-Muller's last step.
+constexpr int kHalfBlock = 2;
+
+// Philox's words for whole blocks: of each block, 16 first words, then 16 second words, and so on.
+template <class V>
+void fill_words(const math::Key& shared_key, int64_t first_block, int64_t blocks, void* words,
+                const Upcoming& upcoming) {
+  const math::Key key = shared_key;  // a copy, which the stores can't alias
+  constexpr int kTogether = std::min(2, kBlockCounters / kLanes<V>);
+  auto* to = static_cast<math::Real<V>*>(words);
+  for (int64_t block = first_block; block < first_block + blocks;
+       ++block, to += 4 * kBlockCounters) {
+    upcoming.fetch<kHalfBlock>(kHalfBlock * (block - first_block));
+    for (int lane = 0; lane < kBlockCounters; lane += kTogether * kLanes<V>) {
+      math::Quad<math::Bits<V>> quads[kTogether];
+      TR_UNROLL
+      for (int i = 0; i < kTogether; ++i) {
+        quads[i] = math::counters<V>(key, block * kBlockCounters + lane + i * kLanes<V>);
+      }
+      math::philox(quads, key.word[0], key.word[1]);
+      TR_UNROLL
+      for (int i = 0; i < 4 * kTogether; ++i) {
+        store(to + i % 4 * kBlockCounters + lane + i / 4 * kLanes<V>, quads[i / 4].word[i % 4]);
+      }
+    }
+  }
+}
+
+// Loops with short dependency chains overlap their iterations, where one long loop would not.
+template <class T>
+void fill_noise(const math::Key& key, int64_t first_block, int64_t blocks, T* to,
+                const Upcoming& upcoming) {
+  using V = Vector<T>;
+  constexpr int kMostCounters = (kTile / math::kBlockElements<V> + 1) * kBlockCounters;
+  alignas(64) T words[4 * kMostCounters], radii[math::kPairs<V> * kMostCounters];
+  const auto for_each_pair = [&](auto visit) __attribute__((always_inline)) {
+    for (int64_t block = 0; block < blocks; ++block) {
+      TR_UNROLL
+      for (int lane = 0; lane < kBlockCounters; lane += kLanes<V>) {
+        math::Quad<math::Bits<V>> quad;
+        TR_UNROLL
+        for (int j = 0; j < 4; ++j) {
+          quad.word[j] = load<math::Bits<V>>(words + (4 * block + j) * kBlockCounters + lane);
+        }
+        TR_UNROLL
+        for (int pair = 0; pair < math::kPairs<V>; ++pair) {
+          visit(quad, pair, (block * math::kPairs<V> + pair) * kBlockCounters, lane);
+        }
+      }
+    }
+  };
+  fill_words<V>(key, first_block, blocks, words, upcoming);
+  for_each_pair([&](const auto& quad, int pair, int64_t row, int lane)
+                    __attribute__((always_inline)) {
+                      store(radii + row + lane, math::radial_uniform<V>(quad, pair));
+                    });
+  for (int64_t i = 0; i < blocks * math::kPairs<V> * kBlockCounters; i += kLanes<V>) {
+    store(radii + i, math::squared_radius(load<V>(radii + i)));
+  }
+  for_each_pair(
+      [&](const auto& quad, int pair, int64_t row, int lane) __attribute__((always_inline)) {
+        constexpr int kLines = kHalfBlock / math::kPairs<V>;
+        if (lane == 0) upcoming.fetch<kLines>(kHalfBlock * blocks + kLines * row / kBlockCounters);
+        const auto [a, b] = math::pair_of_draws(load<V>(radii + row + lane), quad, pair);
+        store(to + 2 * row + lane, a);
+        store(to + 2 * row + kBlockCounters + lane, b);
+      });
+}
+
+}  // namespace
+
+template <class T>
+void noise_tile(const math::Key& key, int64_t first, int count, T* to, const Upcoming& upcoming) {
+  constexpr int kBlock = math::kBlockElements<T>;
+  const int skipped = first % kBlock;
+  if (skipped == 0 && count % kBlock == 0)
+    return fill_noise(key, first / kBlock, count / kBlock, to, upcoming);
+  alignas(64) T whole_blocks[kTile + kBlock];
+  fill_noise(key, first / kBlock, divide_up(skipped + count, kBlock), whole_blocks, upcoming);
+  std::copy_n(whole_blocks + skipped, count, to);
+}
+
+template void noise_tile(const math::Key&, int64_t, int, float*, const Upcoming&);
+template void noise_tile(const math::Key&, int64_t, int, double*, const Upcoming&);
+
+void philox_words(const math::Key& key, int64_t count, uint32_t* words) {
+  constexpr int kBlock = math::kBlockElements<float>;
+  parallel_for(count / kBlock, 256, [&](int64_t begin, int64_t end) {
+    fill_words<math::Floats>(key, begin, end - begin, words + begin * kBlock, {});
+  });
+}
+
+const char* instruction_set() { return TR_INSTRUCTION_SET; }
+
+}  // namespace torchreparam::cpu

@@ -1,0 +1,80 @@
+// Short rows, a vector of them at a time.
+#pragma once
+
+#include "cpu/rows/row.h"
+
+namespace torchreparam::cpu {
+
+// Whole panels, in either working dtype.
+constexpr int64_t rows_per_tile(int64_t classes) { return kTile / classes / kPad * kPad; }
+static_assert(rows_per_tile(kShortClasses) > 0);
+
+inline constexpr int kWide = kLanes<Doubles>;
+
+// As many rows as there are lanes, turned so that each class is a vector.
+template <class T, class Form>
+struct Panel {
+  using V = Vector<T>;
+  static constexpr int kRows = kLanes<V>;
+
+  // Lanes past `rows` repeat the last row.
+  Panel(const T* tile, int rows, int classes, bool with_moment, Faults& faults) {
+    const T* starts[kRows];
+    for (int lane = 0; lane < kRows; ++lane)
+      starts[lane] = tile + std::min(lane, rows - 1) * classes;
+    V high = math::splat<V>(Form::template kLeastReference<T>), low{}, sum{};
+    for (int k = 0; k < classes; ++k) {
+      const V entry = entries[k] = column(starts, k, std::make_index_sequence<kRows>());
+      high = math::larger(entry, high);
+      if (!Form::kIsLogits) low = math::smaller(entry, low);
+    }
+    if (math::any(low < 0)) faults |= kNegativeWeight;
+    for (int k = 0; k < classes; ++k) {
+      const V weight = Form::weight(entries[k], high);
+      store(weights[k], weight);
+      if (with_moment) sum = math::fma(weight, Form::bounded_log_weight(entries[k], high), sum);
+    }
+    store(reference, high);
+    store(moment, sum);
+    for (int lane = 0; lane < kRows; lane += kWide) {
+      Doubles running{};
+      for (int k = 0; k < classes; ++k)
+        store(sums[k] + lane, running += load_wide(weights[k] + lane));
+      store(total + lane, running);
+      if (math::any(!(running > 0))) faults |= kNoMass;
+    }
+  }
+
+  template <size_t... kLane>
+  static TR_INLINE V column(const T* const* starts, int k, std::index_sequence<kLane...>) {
+    return V{starts[kLane][k]...};
+  }
+
+  void take_logs() {
+    for (int lane = 0; lane < kRows; lane += kWide) {
+      const math::Mass<Doubles> mass{{}, load<Doubles>(total + lane), load_wide(moment + lane)};
+      const Doubles log = math::log_total(mass);
+      store(log_total + lane, log);
+      store(entropy + lane, math::entropy(mass, log));
+    }
+  }
+
+  // The class is the number of running sums that don't exceed the threshold.
+  void draw(const double* uniforms, int classes, int64_t* index) const {
+    for (int lane = 0; lane < kRows; lane += kWide) {
+      const Doubles threshold =
+          math::threshold(load<Doubles>(uniforms + lane), load<Doubles>(total + lane));
+      math::DoubleMask count{};
+      for (int k = 0; k + 1 < classes; ++k) count -= load<Doubles>(sums[k] + lane) <= threshold;
+      store(index + lane, count);
+    }
+  }
+
+  V entries[kShortClasses];
+  alignas(64) T weights[kShortClasses][kRows];
+  alignas(64) double sums[kShortClasses][kRows];
+  T reference[kRows], moment[kRows];
+  double total[kRows], log_total[kRows], entropy[kRows];
+};
+
+}  // namespace torchreparam::cpu

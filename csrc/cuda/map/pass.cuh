@@ -1,0 +1,86 @@
+// What the two kernels of a map share: noise for a tile, and a pass over packs.
+#pragma once
+
+#include <iterator>
+#include <utility>
+
+#include "cuda/pack.cuh"
+#include "math/formulas.h"
+#include "math/random/noise.h"
+
+namespace torchreparam::cuda {
+
+template <class Body, class... Pass>
+void with_pass(int id, Body body, math::List<Pass...>) {
+  (void)((id == math::kPassId<Pass> && (body(Pass{}), true)) || ...);
+}
+
+// Calls body(Pass{}) with the pass of this number.
+template <class Body>
+void with_pass(int id, Body body) {
+  with_pass(id, body, math::Passes{});
+}
+
+template <class Pass>
+inline constexpr int kInputs = std::size(Pass::kSources);
+
+template <class Pass, int kInput>
+inline constexpr math::Source::Role kRole = Pass::kSources[kInput].role;
+
+template <class Pass, int kInput>
+inline constexpr bool kMayBeNoise =
+    kRole<Pass, kInput> == math::Source::kNoise || std::is_same_v<Pass, math::Copy>;
+
+template <class Pass, int... kInput>
+constexpr int count_outputs(std::integer_sequence<int, kInput...>) {
+  return decltype(Pass::apply(math::Options{}, (0.0f + kInput)...))::kSize;
+}
+
+template <class Pass>
+using InputIndices = std::make_integer_sequence<int, kInputs<Pass>>;
+
+template <class Pass>
+inline constexpr int kOutputs = count_outputs<Pass>(InputIndices<Pass>{});
+
+// This thread's pack of the `count` draws from `first` on, which all the threads of the block make
+// together in `shared`. A counter's draws lie 16 apart, and a pack's side by side.
+template <class T, int kCount>
+TR_DEVICE Pack<T, kCount> tile_noise(const math::Key& key, int64_t first, int count, T* shared) {
+  constexpr int kBlock = math::kBlockElements<T>, kCounters = math::kBlockCounters;
+  const int skipped = uint64_t(first) % kBlock;
+  const int counters = (skipped + count + kBlock - 1) / kBlock * kCounters;
+  const uint64_t first_counter = uint64_t(first) / kBlock * kCounters;
+  __syncthreads();  // the last tile's noise has been read
+#pragma unroll 1
+  for (int counter = threadIdx.x; counter < counters; counter += kThreads) {
+    const auto draws = math::normal_draws<T>(math::random_words<T>(key, first_counter + counter));
+#pragma unroll
+    for (int j = 0; j < math::kDraws<T>; ++j) {
+      const int place =
+          counter / kCounters * kBlock + j * kCounters + counter % kCounters - skipped;
+      if (place >= 0 && place < count) shared[place] = draws.draw[j];
+    }
+  }
+  __syncthreads();  // this tile's noise has been written
+  return reinterpret_cast<const Pack<T, kCount>*>(shared)[threadIdx.x];
+}
+
+template <class Pass, int kInput, class T, int kCount>
+TR_DEVICE void derive(Pack<T, kCount>& pack) {
+#pragma unroll
+  for (T& each : pack.at) each = math::derive(math::kDerivation<kRole<Pass, kInput>>, each);
+}
+
+template <class Pass, class T, int kCount, int... kInput>
+TR_DEVICE void apply(math::Options options, const Pack<T, kCount> (&inputs)[kInputs<Pass>],
+                     Pack<T, kCount> (&outputs)[kOutputs<Pass>],
+                     std::integer_sequence<int, kInput...>) {
+#pragma unroll
+  for (int j = 0; j < kCount; ++j) {
+    const auto results = Pass::apply(options, inputs[kInput].at[j]...);
+#pragma unroll
+    for (int i = 0; i < kOutputs<Pass>; ++i) outputs[i].at[j] = results.value[i];
+  }
+}
+
+}  // namespace torchreparam::cuda

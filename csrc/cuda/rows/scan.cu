@@ -1,0 +1,281 @@
+// The forward pass over rows: masses, entropies, draws with replacement, and log-probs.
+//
+// A draw inverts the running sum in two steps, a part and then a class. The sums are in fixed
+// point, where a parallel scan is exact: so they never fall, and a masked class adds nothing.
+#include "cuda/rows/row.cuh"
+#include "cuda/rows/sort.cuh"
+
+namespace torchreparam::cuda {
+namespace {
+
+// Weights are at most 1, and a part has 2^11 of them. Any weight above 0 gets a unit.
+template <class T>
+TR_DEVICE uint64_t units_of(T weight) {
+  static_assert(kPart <= 1 << 11);
+  return weight > 0 && weight <= 1 ? uint64_t(std::ceil(weight * T(0x1p52))) : 0;
+}
+
+TR_DEVICE uint64_t threshold_of(double uniform, uint64_t total) {
+  return math::smaller(uint64_t(math::threshold(uniform, double(total))), total - 1);
+}
+
+// The first of these running sums that exceeds a uniform's share of the last. The uniform is left
+// as its place within that step, which is uniform again.
+TR_DEVICE int64_t search(const uint64_t* sums, int64_t count, double& uniform) {
+  const uint64_t threshold = threshold_of(uniform, sums[count - 1]);
+  const int64_t found =
+      count_leading(sums, count - 1, [&](uint64_t sum) { return sum <= threshold; });
+  const uint64_t before = found > 0 ? sums[found - 1] : 0;
+  uniform = double(threshold - before) / double(sums[found] - before);
+  return found;
+}
+
+// The running sums of a part's weights, spread over its team.
+struct RunningSums {
+  uint64_t sums[kChunk], total = 0;
+
+  template <class T>
+  TR_DEVICE RunningSums(const Team& team, const Chunk<T>& weights) {
+    uint64_t own = 0;
+#pragma unroll
+    for (int j = 0; j < kChunk; ++j) sums[j] = own += units_of(weights.at[j]);
+    const uint64_t before = team.scan(own, total);
+#pragma unroll
+    for (uint64_t& sum : sums) sum += before;
+  }
+
+  // Only a part that is at fault leads past its last class.
+  TR_DEVICE int search(const Team& team, double uniform) const {
+    const uint64_t threshold = threshold_of(uniform, total);
+    int passed = 0;
+#pragma unroll
+    for (const uint64_t sum : sums) passed += sum <= threshold;
+    return team.reduce(passed);
+  }
+};
+
+// A RowScan, and the scratch of a long row's parts.
+template <class T, class Form>
+struct Scan {
+  Table rows;
+  Picks picks;
+  const int64_t* key;
+  const double* uniforms;
+  T *log_prob, *entropy;
+  Mass* masses;
+  double log_floor;
+  Watch watch;
+  Mass* parts;
+  uint64_t* part_sums;
+
+  TR_INLINE bool draws() const { return key || uniforms; }
+
+  // Short rows with few picks are done in one kernel, from registers.
+  TR_INLINE bool is_fused() const { return rows.is_short() && picks.draws <= kFewDraws; }
+
+  TR_DEVICE Chunk<T> entries(const Team& team, int64_t row, int64_t part) const {
+    return rows[row].template entries<T, Form>(rows.span(team, part));
+  }
+
+  TR_DEVICE RunningSums running_sums(const Team& team, int64_t row, int64_t part) const {
+    const T reference = (rows.is_short() ? masses : parts)[row * rows.parts.size + part].reference;
+    Chunk<T> weights = entries(team, row, part);
+#pragma unroll
+    for (T& each : weights.at) each = Form::weight(each, reference);
+    return {team, weights};
+  }
+
+  TR_DEVICE double uniform(int64_t position) const {
+    return uniforms ? uniforms[position]
+                    : math::uniforms_at<double>(load_key(key, 0), position).draw[0];
+  }
+
+  TR_DEVICE int64_t find_part(int64_t row, double& uniform) const {
+    return rows.is_short() ? 0
+                           : search(part_sums + row * rows.parts.size, rows.parts.size, uniform);
+  }
+
+  TR_DEVICE void keep(int64_t position, int64_t index) const {
+    picks.index[position] = math::smaller(index, rows.classes() - 1);
+  }
+
+  TR_DEVICE void score(int64_t row, int64_t position, double reference, double log_total) const {
+    const int64_t index = picks.index[position];
+    if (index < 0 || index >= rows.classes()) return report(kNoSuchClass);
+    log_prob[position] =
+        Form::log_prob(rows[row].template at<double>(index), reference, log_total, log_floor);
+  }
+
+  // Returns the log of the total.
+  TR_DEVICE double conclude(int64_t row, const Mass& mass) const {
+    if (!(mass.total > 0)) watch(kNoMass);
+    if (masses) masses[row] = mass;
+    if (!entropy && !log_prob) return 0;
+    const double log_total = math::log_total(mass);
+    if (entropy) entropy[row] = math::entropy(mass, log_total);
+    return log_total;
+  }
+};
+
+template <class T, class Form>
+void scan_short_rows(const Scan<T, Form> scan) {
+  for_each_team(scan.rows.count, scan.rows.lanes, [=] __device__(const Team& team, int64_t row) {
+    Chunk<T> weights = scan.entries(team, row, 0);
+    const Mass mass = weigh<T, Form>(team, weights, scan.entropy, scan.watch);
+    const int draws = scan.is_fused() ? scan.picks.draws : 0;
+    if (draws > 0 && scan.draws()) {
+      const RunningSums sums(team, weights);
+      for (int draw = 0; draw < draws; ++draw) {
+        const int64_t position = scan.picks.position(row, draw);
+        const int index = sums.search(team, scan.uniform(position));
+        if (team.leads()) scan.keep(position, index);
+      }
+    }
+    if (!team.leads()) return;
+    const double log_total = scan.conclude(row, mass);
+    for (int draw = 0; scan.log_prob && draw < draws; ++draw) {
+      scan.score(row, scan.picks.position(row, draw), mass.reference, log_total);
+    }
+  });
+}
+
+template <class T, class Form>
+void weigh_long_rows(const Scan<T, Form> scan) {
+  for_each_team(scan.rows.all_parts(), kThreads, [=] __device__(const Team& team, int64_t item) {
+    int64_t row = item;
+    const int64_t part = scan.rows.parts.split(row);
+    Chunk<T> entries = scan.entries(team, row, part);
+    const Mass mass = weigh<T, Form>(team, entries, scan.entropy, scan.watch);
+    if (team.leads()) scan.parts[item] = mass;
+  });
+  const int64_t count = scan.rows.parts.size;
+  for_each_team(scan.rows.count, lanes_for(count), [=] __device__(const Team& team, int64_t row) {
+    const Mass* const parts = scan.parts + row * count;
+    Mass mass{parts[0].reference, 0, 0};
+    for (int64_t i = team.lane; i < count; i += team.lanes) {
+      mass.reference = math::larger(parts[i].reference, mass.reference);
+    }
+    mass.reference = team.reduce(mass.reference, Larger{});
+    for (int64_t i = team.lane; i < count; i += team.lanes) {
+      const Mass rebased = math::rebase<Form>(parts[i], mass.reference);
+      mass.total += rebased.total;
+      mass.moment += rebased.moment;
+    }
+    mass.total = team.reduce(mass.total);
+    mass.moment = team.reduce(mass.moment);
+    if (team.leads()) scan.conclude(row, mass);
+    uint64_t carry = 0;
+    for (int64_t i = team.lane; scan.draws() && i - team.lane < count; i += team.lanes) {
+      const double total = i < count ? math::rebase<Form>(parts[i], mass.reference).total : 0;
+      const double share = total / mass.total;
+      const uint64_t own = share > 0 && share < 2 ? uint64_t(std::ceil(share * 0x1p62)) : 0;
+      const uint64_t before = team.scan(own, carry);
+      if (team.live && i < count) scan.part_sums[row * count + i] = before + own;
+    }
+  });
+}
+
+// A team for each draw, which weighs again the one part that it needs.
+template <class T, class Form>
+void draw_few(const Scan<T, Form> scan) {
+  const int64_t count = scan.rows.count * scan.picks.draws;
+  for_each_team(count, scan.rows.lanes, [=] __device__(const Team& team, int64_t position) {
+    const int64_t row = row_at(scan.picks, scan.rows.count, position);
+    double uniform = scan.uniform(position);
+    const int64_t part = scan.find_part(row, uniform);
+    const int index = scan.running_sums(team, row, part).search(team, uniform);
+    if (team.leads()) scan.keep(position, part * kPart + index);
+  });
+}
+
+// A table of all the running sums, and then a thread for each draw.
+template <class T, class Form>
+void draw_many(const Scan<T, Form> scan) {
+  const int64_t classes = scan.rows.classes();
+  const Scratch<uint64_t> scratch(scan.rows.count * classes);
+  uint64_t* const table = scratch.data();
+  for_each_team(scan.rows.all_parts(), scan.rows.lanes,
+                [=] __device__(const Team& team, int64_t row) {
+                  const int64_t part = scan.rows.parts.split(row);
+                  const RunningSums found = scan.running_sums(team, row, part);
+                  const Span span = scan.rows.span(team, part);
+#pragma unroll
+                  for (int j = 0; j < kChunk; ++j) {
+                    if (team.live && span[j] < classes)
+                      table[row * classes + span[j]] = found.sums[j];
+                  }
+                });
+  for_each(scan.rows.count * scan.picks.draws, [=] __device__(int64_t position) {
+    const int64_t row = row_at(scan.picks, scan.rows.count, position);
+    double uniform = scan.uniform(position);
+    const int64_t first = scan.find_part(row, uniform) * kPart;
+    const int64_t count = math::smaller(classes - first, int64_t{kPart});
+    scan.keep(position, first + search(table + row * classes + first, count, uniform));
+  });
+}
+
+template <class T, class Form>
+void score_picks(const Scan<T, Form> scan) {
+  for_each(scan.rows.count * scan.picks.draws, [=] __device__(int64_t position) {
+    const int64_t row = row_at(scan.picks, scan.rows.count, position);
+    scan.score(row, position, scan.masses[row].reference, math::log_total(scan.masses[row]));
+  });
+}
+
+template <class T, class Form>
+void run_scan(const RowScan& job, Watch watch) {
+  Scan<T, Form> scan{Table::of(job.rows),
+                     job.picks,
+                     job.key,
+                     job.uniforms,
+                     static_cast<T*>(job.log_prob),
+                     static_cast<T*>(job.entropy),
+                     job.masses,
+                     math::log(job.rows.floor),
+                     watch};
+  if (scan.is_fused()) return scan_short_rows(scan);
+  const int64_t parts = scan.rows.is_short() ? 0 : scan.rows.all_parts();
+  const Scratch<Mass> masses(job.masses ? 0 : job.rows.count), part_masses(parts);
+  const Scratch<uint64_t> part_sums(scan.draws() ? parts : 0);
+  if (!job.masses) scan.masses = masses.data();
+  scan.parts = part_masses.data();
+  scan.part_sums = part_sums.data();
+  scan.rows.is_short() ? scan_short_rows(scan) : weigh_long_rows(scan);
+  if (scan.draws()) job.picks.draws <= scan.rows.parts.size ? draw_few(scan) : draw_many(scan);
+  if (scan.log_prob) score_picks(scan);
+}
+
+void run_scan(const RowScan& scan, bool in_double, Watch watch) {
+  with_types(scan.rows, [&](auto real, auto form) {
+    using Form = decltype(form);
+    (in_double ? run_scan<double, Form> : run_scan<decltype(real), Form>)(scan, watch);
+  });
+}
+
+void clear(int* flag) {
+  for_each(1, [=] __device__(int64_t) { *flag = 0; });
+}
+
+}  // namespace
+
+void find_masses(const Rows& rows, bool in_double, Watch watch, Mass* masses) {
+  RowScan scan{rows};
+  scan.masses = masses;
+  run_scan(scan, in_double, watch);
+}
+
+uint32_t run(const RowScan& scan) {
+  scan.picks.distinct ? scan_distinct(scan) : run_scan(scan, false, watch_for(scan.draws()));
+  return runtime::faults();
+}
+
+bool are_valid(const Rows& rows) {
+  const Scratch<int> flag(1);
+  clear(flag.data());
+  run_scan(RowScan{rows}, false, {kNegativeWeight | kNoMass, flag.data()});
+  int at_fault;
+  runtime::read_back(&at_fault, flag.data(), sizeof(at_fault));
+  return !at_fault;
+}
+
+}  // namespace torchreparam::cuda

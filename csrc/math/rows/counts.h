@@ -1,0 +1,75 @@
+// The log-prob of Multinomial counts, from terms that don't cancel (Loader, "Fast and accurate
+// computation of binomial probabilities", 2000):
+//
+//   log p = stirling_rest(trials) - sum of (stirling_rest(count) + deviance(count))
+//
+// For a count of 0, the first is 0 and the second is the expected count.
+#pragma once
+
+#include "math/rows/categorical.h"
+
+namespace torchreparam::math {
+
+// From here on, Stirling's series is within 4e-16.
+inline constexpr int kLeastStirlingCount = 24;
+
+// log x! - (x log x - x), which is about log(2 pi x) / 2. NaN below 0.
+TR_INLINE double stirling_rest(double x) {
+  if (x < kLeastStirlingCount) return ::lgamma(x + 1) - x * log(x) + x;
+  const double series = horner(1 / (x * x), 1.0 / 12, -1.0 / 360, 1.0 / 1260, -1.0 / 1680);
+  return log(6.283185307179586 * x) / 2 + series / x;
+}
+
+// count log(count / expected) - (count - expected). Where `log_prob` is a floor, it is not the log
+// of expected / trials, and it is the one that counts.
+TR_INLINE double deviance(double count, double trials, double expected, double log_prob,
+                          bool floored) {
+  const double excess = count - expected;
+  const bool near = !floored && ::fabs(excess) < expected / 2;
+  return count * (near ? ::log1p(excess / expected) : log(count / trials) - log_prob) - excess;
+}
+
+struct StirlingRest {
+  TR_INLINE double operator()(double x) const { return stirling_rest(x); }
+};
+
+// The log-prob of one row of counts, gathered class by class. `rest` is like StirlingRest.
+template <class Form>
+struct CountTerms {
+  double reference, log_total, log_floor, trials, per_weight;
+  double unseen = 0, cost = 0;  // the weight of the classes with no count, and the others' terms
+  int negatives = 0;
+
+  TR_INLINE CountTerms(const Mass<double>& mass, double trials, double log_floor)
+      : reference(mass.reference),
+        log_total(math::log_total(mass)),
+        log_floor(log_floor),
+        trials(trials),
+        per_weight(trials / mass.total) {}
+
+  template <class Rest>
+  TR_INLINE void add(double entry, double weight, double count, Rest rest) {
+    if (count == 0) {
+      unseen += weight;
+      return;
+    }
+    negatives |= count < 0;
+    const double own = Form::log_prob(entry, reference, log_total, log_floor);
+    const bool floored = !Form::kIsLogits && own == log_floor;
+    cost += rest(count) + deviance(count, trials, weight * per_weight, own, floored);
+  }
+
+  template <class Rest>
+  TR_INLINE double log_prob(Rest rest) const {
+    if (negatives > 0) return -kInfinity<double>;
+    return (trials == 0 ? 0 : rest(trials)) - cost - unseen * per_weight;
+  }
+};
+
+// The log-prob of a masked class is a constant, and so is the floor.
+template <class Form>
+TR_INLINE bool counts_have_gradient(double entry, const Mass<double>& mass, double floor) {
+  return Form::kIsLogits ? entry != -kInfinity<double> : is_above_floor<Form>(entry, mass, floor);
+}
+
+}  // namespace torchreparam::math

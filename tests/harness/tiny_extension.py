@@ -1,0 +1,34 @@
+"""An extension that compiles at once, for the tests of the build."""
+
+from torchreparam._runtime import _build
+from torchreparam._runtime._build import toolchain
+
+# `team_size` shows whose OpenMP runtime the library uses. The two sources share a base name.
+TINY_MODULE = """
+#include <Python.h>
+long count_threads();
+static PyObject* team_size(PyObject*, PyObject*) { return PyLong_FromLong(count_threads()); }
+static PyMethodDef methods[] = {{"team_size", team_size, METH_NOARGS, nullptr}, {}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "tiny", nullptr, -1, methods};
+PyMODINIT_FUNC PyInit_tiny() { return PyModule_Create(&definition); }
+"""
+TINY_LOOP = """
+long count_threads() {
+  long count = 0;
+#pragma omp parallel reduction(+ : count)
+  count += 1;
+  return count;
+}
+"""
+SOURCES = {"ops/tiny.cpp": TINY_MODULE, "cpu/tiny.cpp": TINY_LOOP}
+
+
+def tiny_recipe(root):
+    for source, text in SOURCES.items():
+        (root / source).parent.mkdir(parents=True, exist_ok=True)
+        (root / source).write_text(text)
+    return _build.Recipe("tiny", root, tuple(SOURCES), _build.cpu_recipe().flags)
+
+
+def entry_of(recipe):
+    return _build.cache_folder() / recipe.key(toolchain.find_compiler())

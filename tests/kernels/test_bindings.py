@@ -1,0 +1,169 @@
+"""Every binding of the extension, called directly with one wrong argument, raises."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+from test_ops import DTYPES
+
+from torchreparam._ops.rows import categorical as ops
+from torchreparam._runtime import _backend
+
+REFUSALS = (TypeError, ValueError, RuntimeError)
+
+
+class Argument(NamedTuple):
+    right: object
+    wrong: list
+
+
+def freed(tensor, kept=0):
+    tensor = tensor.clone()
+    tensor.untyped_storage().resize_(kept)
+    return tensor
+
+
+def tensor(right, *wrong):
+    """With all that no kernel can take for a tensor of any kind."""
+    unusual = [
+        right.to("meta"),
+        right.to_sparse(),
+        freed(right),
+        freed(right, 1),
+        right[(None,) * 30],
+    ]
+    nested = torch.nested.as_nested_tensor([right], layout=torch.jagged)
+    return Argument(right, [None, 1.5, "a", right.numpy(), *unusual, nested, *wrong])
+
+
+def floats(right, *wrong):
+    return tensor(right, right.long(), right.bool(), right.cfloat(), *wrong)
+
+
+def integer(right, *wrong):
+    return Argument(right, [None, "a", 1.5, 2**64, *wrong])
+
+
+def shape(right, *wrong):
+    impossible = [(-1, *right), (2**40, 2**40, *right), (2**63, *right)]
+    return Argument(right, [None, 3, ("a",), (1.5,), *impossible, *wrong])
+
+
+def one_of(arguments, *wrong):
+    """A list, of which each item is wrong in turn."""
+    right = [each.right for each in arguments]
+    spoiled = [
+        [*right[:i], x, *right[i + 1 :]] for i, each in enumerate(arguments) for x in each.wrong
+    ]
+    return Argument(right, [None, [], right[1:], [*right, right[0]], *spoiled, *wrong])
+
+
+ONES = torch.ones(2, 3)
+KEY = tensor(
+    torch.arange(4), torch.arange(3), torch.arange(5), torch.arange(4).int(), torch.ones(4)
+)
+ROWS = floats(ONES, torch.ones(()), torch.ones(2, 0))
+FLAG = Argument(False, ["a", [True]])
+DTYPE = Argument(torch.float32, [None, "float32", torch.int64, torch.complex64, torch.float8_e5m2])
+GENERATOR = Argument(None, [0, "cpu", ONES])
+BATCH = shape((4, 2), (), (3,), (2, 4), (1,) * 30 + (2,))
+TOTALS = tensor(
+    torch.tensor([5, 7]), torch.tensor([5]), torch.tensor([5, -1]), torch.tensor([5, 2**54])
+)
+DISTINCT = ops.LOG_PROB | ops.DRAWS_LAST | ops.DISTINCT
+# It asks for draws of shape (*batch, draws), or for what can't be done.
+DRAW = integer(0, ops.DRAWS_LAST, ops.DISTINCT, DISTINCT ^ ops.LOG_PROB)
+
+
+def arguments_of_op(count):
+    return one_of([floats(ONES, torch.ones(2, 4))] * count)
+
+
+def elementwise(count):
+    space = shape((2, 3), (2, 4), (1,) * 30)
+    return [arguments_of_op(count), integer(0, -1), space, DTYPE, integer(1, -1, 3), GENERATOR]
+
+
+ELEMENTWISE = {
+    "normal_rsample": 2,
+    "normal_log_prob": 3,
+    "normal_rsample_and_log_prob": 2,
+    "normal_sample_and_log_prob": 2,
+    "normal_path_only": 2,
+    "normal_through_draw": 3,
+    "normal_entropy": 1,
+    "normal_kl_of_scales": 4,
+    "normal_kl_of_logs": 4,
+    "tanh_normal_rsample": 4,
+    "tanh_normal_rsample_and_log_prob": 4,
+    "tanh_normal_sample_and_log_prob": 4,
+    "tanh_normal_path_only": 4,
+    "tanh_normal_through_draw": 5,
+    "tanh_normal_own_log_prob": 5,
+    "tanh_normal_log_prob": 5,
+}
+MEMBER = one_of([integer(0, -1), shape((2, 3), (2, 4)), integer(2, -1, 1, 3)])
+BINDINGS = {name: elementwise(count) for name, count in ELEMENTWISE.items()} | {
+    "run_members": [
+        Argument("normal_rsample_and_log_prob", [None, "", "noise", "normal_log_prob"]),
+        arguments_of_op(4),
+        one_of([MEMBER, MEMBER]),
+        DTYPE,
+        GENERATOR,
+    ],
+    "all_inside": [one_of([floats(ONES)]), one_of([integer(0, -1, 4)])],
+    "draw_key": [Argument([ONES], [None, ONES.sum(), [1.5], [ONES.to("meta")]]), GENERATOR],
+    "noise": [KEY, shape((2, 3)), FLAG],
+    "philox_words": [KEY, integer(64, -64, 63, 2**62)],
+    "rows_are_valid": [ROWS, FLAG],
+    "score_classes": [
+        ROWS,
+        integer(ops.LOG_PROB, 0, ops.ENTROPY, ops.LOG_PROB | ops.DRAWS_LAST, DISTINCT),
+        tensor(
+            torch.tensor([0, 2]), torch.tensor([0]), torch.tensor([0, 3]), torch.tensor([-1, 0])
+        ),
+    ],
+    "draw_classes": [ROWS, DRAW, BATCH, GENERATOR],
+    "classes_of_key": [KEY, ROWS, DRAW, BATCH],
+    "classes_at": [ROWS, DRAW, tensor(torch.full((4, 2), 0.5), torch.ones(3), torch.ones(()))],
+    "categorical_kl": [ROWS, FLAG, floats(ONES, ONES[:, :1], ONES[:, :2], torch.ones(3, 3)), FLAG],
+    "draw_counts": [ROWS, FLAG, TOTALS, GENERATOR],
+    "counts_of_key": [KEY, ROWS, FLAG, TOTALS],
+    "counts_log_prob": [ROWS, FLAG, floats(ONES, ONES[:1], ONES[:, :2], ONES[0])],
+}
+
+
+@pytest.fixture
+def kernels(native):
+    return _backend.extension()
+
+
+def test_the_table_has_every_binding(kernels):
+    functions = {name for name, each in vars(kernels).items() if callable(each)}
+    assert functions == {*BINDINGS, "serves", "set_fallback"}
+
+
+@pytest.mark.parametrize("name", BINDINGS)
+def test_a_wrong_argument_raises(kernels, name):
+    binding, arguments = getattr(kernels, name), one_of(BINDINGS[name])
+    binding(*arguments.right)
+    accepted = []
+    for wrong in arguments.wrong[1:]:
+        try:
+            binding(*wrong)
+        except REFUSALS:
+            continue
+        changed = (x for x, right in zip(wrong, arguments.right, strict=True) if x is not right)
+        accepted.append(next(changed))
+    assert not accepted
+
+
+def test_only_an_ordinary_tensor_is_served(kernels):
+    assert all(kernels.serves(ONES.to(dtype)) for dtype in DTYPES)
+    for wrong in (None, 1.5, ONES.numpy(), ONES.to("meta"), ONES.to_sparse(), ONES[(None,) * 30]):
+        assert not kernels.serves(ONES, wrong)
+
+
+def test_the_fallback_must_be_callable(kernels):
+    with pytest.raises(TypeError):
+        kernels.set_fallback(None)

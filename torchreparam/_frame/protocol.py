@@ -1,0 +1,145 @@
+"""Our sampling methods on any distribution, torch's included."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Transform
+
+from torchreparam._frame.arguments import broadcastable
+from torchreparam._frame.own_draws import is_remembered
+from torchreparam._frame.seeding import seeded_from
+from torchreparam._ops.engine import validate
+from torchreparam._ops.engine.distributed import is_distributed
+from torchreparam._ops.formulas.normal import displacement
+
+
+def draw(
+    distribution: Any, method: str, sample_shape: Sequence[int], generator: torch.Generator | None
+) -> Any:
+    """Calls a sampling method, which may have been written for torch and take no `generator`."""
+    function = getattr(distribution, method)
+    if generator is None:
+        return function(sample_shape)
+    if _takes(function, "generator"):
+        return function(sample_shape, generator=generator)
+    with seeded_from(generator, distribution):
+        return function(sample_shape)
+
+
+def draw_and_score(
+    distribution: Any,
+    method: str,
+    sample_shape: Sequence[int],
+    generator: torch.Generator | None,
+    path_only: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`sample` or `rsample` with its log-prob: by the fused method, if the distribution has one."""
+    fused = getattr(distribution, f"{method}_and_log_prob", None)
+    options: dict[str, Any] = {"path_only": True} if path_only else {}
+    if generator is not None:
+        options["generator"] = generator
+    if fused is not None and all(_takes(fused, name) for name in options):
+        return fused(sample_shape, **options)
+    return draw_then_score(distribution, method, sample_shape, generator, path_only)
+
+
+def draw_then_score(
+    distribution: Any,
+    method: str,
+    sample_shape: Sequence[int],
+    generator: torch.Generator | None,
+    path_only: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The same from two calls, so that an override of either counts."""
+    value = draw(distribution, method, sample_shape, generator)
+    if not path_only:
+        return value, distribution.log_prob(value)
+    frozen = _detached(distribution)
+    # One that knows the draw scores it from its noise, which a twin could not.
+    scorer = distribution if is_remembered(value) else frozen
+    log_prob = scorer.log_prob(value)  # first, while a transform's cache still holds the draw
+    # What is left here comes from parameters that are live, or that a transform or a module holds
+    # out of our reach. Taking it off mends the first derivative alone.
+    score = scorer.log_prob(value.detach())
+    log_prob = log_prob - displacement(score)
+    if scorer is frozen and not _has_cache(distribution):
+        return value, log_prob
+    # A cache also leads round the draw. So go by the value, wherever rounding has left it sound.
+    rounded = score if scorer is frozen else frozen.log_prob(value.detach().clone())
+    digits = torch.finfo(value.dtype).eps ** 0.5
+    is_sound = (rounded - log_prob).abs() <= digits * (1 + log_prob.abs())
+    by_event = is_sound.reshape(is_sound.shape + (1,) * (value.dim() - is_sound.dim()))
+    by_value = frozen.log_prob(torch.where(by_event, value, value.detach()))
+    shift = displacement(by_value) - displacement(rounded)
+    return value, log_prob.detach() + torch.where(is_sound, shift, displacement(log_prob))
+
+
+def validate_value(distribution: Distribution, value: Tensor, check: Callable[..., None]) -> None:
+    """`check`, which is torch's `_validate_sample`. That branches on the values, so where there are
+    none the program gets an assertion in its place. Nor can it read a DTensor."""
+    if not (isinstance(value, Tensor) and (validate.is_abstract(value) or is_distributed(value))):
+        return check(value)
+    batch, event = distribution.batch_shape, distribution.event_shape
+    if value.shape[value.dim() - len(event) :] != event or not broadcastable(
+        value.shape, batch + event
+    ):
+        raise ValueError(
+            f"value of shape {value.shape} does not fit batch_shape {batch} and event_shape {event}"
+        )
+    support: Any = distribution.support
+    message = "value must lie within the distribution's support"
+    if not validate.holds(support.check(value), message):
+        raise ValueError(f"{message}, {support}, but is:\n{value}")
+
+
+def blank(distribution: Distribution, cls: Any, instance: Any) -> Any:
+    """The object that `cls.expand` fills in."""
+    kind = type(distribution)
+    if instance is None and torch.compiler.is_compiling() and kind.__init__ is cls.__init__:
+        return object.__new__(kind)  # Dynamo in torch 2.11 can't trace torch's own way
+    return distribution._get_checked_instance(cls, instance)
+
+
+def overrides(instance: object, cls: type, *methods: str) -> bool:
+    """Whether any of these methods of the instance is not the one that `cls` has."""
+    kind, own = type(instance), instance.__dict__
+    for name in methods:
+        if name in own or (kind is not cls and getattr(kind, name) is not getattr(cls, name)):
+            return True
+    return False
+
+
+def sum_events(tensor: Tensor, dims: int) -> Tensor:
+    return tensor.sum(tuple(range(-dims, 0))) if dims > 0 else tensor
+
+
+def _takes(function: Callable[..., Any], name: str) -> bool:
+    if name in (getattr(function, "__kwdefaults__", None) or ()):
+        return True  # as our own methods do; a signature takes longer than a small draw
+    parameters = inspect.signature(function).parameters
+    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+
+def _has_cache(held: Any) -> bool:
+    """Whether it is, or is made from, a transform that remembers its last result."""
+    if isinstance(held, Transform):
+        return held._cache_size > 0 or any(map(_has_cache, getattr(held, "parts", ())))
+    if not isinstance(held, Distribution):
+        return False
+    return any(
+        map(_has_cache, [getattr(held, "base_dist", None), *getattr(held, "transforms", ())])
+    )
+
+
+def _detached(held: Any) -> Any:
+    if isinstance(held, Tensor):
+        return held.detach()
+    if not isinstance(held, Distribution):
+        return held
+    twin = object.__new__(type(held))
+    for name, each in vars(held).items():
+        object.__setattr__(twin, name, _detached(each))
+    return twin

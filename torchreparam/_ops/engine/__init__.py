@@ -1,0 +1,1 @@
+"""What all ops share: the choice of back end, autograd, noise and validation."""

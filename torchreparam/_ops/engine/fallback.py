@@ -1,0 +1,50 @@
+"""Backward through the plain formula, for what the backward kernels can't serve.
+
+The C++ nodes call `differentiate` under `create_graph`, and for a gradient that is batched, is a
+subclass or has a tangent.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchreparam._runtime._torch_private import outside_transforms
+
+#: By the kernel's name: a function from its constants and its tensors to its outputs.
+FORMULAS: dict[str, Callable[..., Sequence[Tensor]]] = {}
+
+
+def differentiate(
+    name: str,
+    constants: Sequence[Any],
+    arguments: Sequence[Tensor],
+    needed: Sequence[bool],
+    gradients: Sequence[Tensor | None],
+) -> list[Tensor | None]:
+    """The gradient of each argument that is needed, given those of the outputs."""
+    create_graph = torch.is_grad_enabled()
+    # The forward pass ran outside any torch.func transform, so its rerun does too.
+    with torch.enable_grad(), outside_transforms():
+        # Differentiating to aliases keeps an argument made from another from counting twice.
+        aliases = [argument.view_as(argument) for argument in arguments]
+        outputs = FORMULAS[name](*constants, *aliases)
+    used = [
+        (output, gradient)
+        for output, gradient in zip(outputs, gradients, strict=True)
+        if gradient is not None and output.requires_grad
+    ]
+    wanted = [alias for alias, need in zip(aliases, needed, strict=True) if need]
+    if not used or not wanted:
+        return [None] * len(arguments)
+    found = iter(
+        torch.autograd.grad(
+            [output for output, _ in used],
+            wanted,
+            [gradient for _, gradient in used],
+            create_graph=create_graph,
+            allow_unused=True,
+        )
+    )
+    return [next(found) if need else None for need in needed]

@@ -1,0 +1,140 @@
+"""The kernels' draws as registered ops, each a pure function of a key.
+
+Through them `torch.compile`, `torch.func` and forward AD get the kernels' own stream, while the
+arithmetic around a draw stays plain torch. Programs that must run without this package (exported
+or traced) draw with torch's own ops. So does compiled code on a GPU, where the compiler fuses a
+Philox of its own.
+"""
+
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchreparam._ops.engine.generator import source
+from torchreparam._ops.engine.library import library
+from torchreparam._runtime import _backend, _torch_private
+
+# As `Request` in csrc/ops/rows/categorical.h: the classes have shape (*batch, draws).
+DRAWS_LAST = 8
+_MAX_DIMS = 16  # the extension's `max_dims`, which Dynamo can't read
+
+
+def key_for(like: Tensor, generator: torch.Generator | None, dims: int = 0) -> Tensor | None:
+    """A new key, if these ops can serve a draw from the parameter `like`. A discrete draw gives
+    `dims`, the most that its parameter or its result has."""
+    device_type = like.device.type
+    if dims > _MAX_DIMS or _torch_private.dispatches_in_python(like):
+        return None
+    if device_type != "cpu" and torch.compiler.is_compiling():
+        return None
+    if torch.jit.is_tracing() or (
+        not torch.compiler.is_compiling() and _torch_private.has_no_values()
+    ):
+        return None
+    # Reading the mode here makes Dynamo guard on it.
+    if _backend.mode() == "torch" or not _may_use_extension(device_type):
+        return None
+    return torch.randint(2**32, (4,), device=like.device, **source(generator))
+
+
+@_torch_private.run_while_tracing  # and so the build is not traced
+def _may_use_extension(device_type: str) -> bool:
+    return not _torch_private.is_exporting() and _backend.extension(device_type) is not None
+
+
+def _kernels(key: Tensor) -> ModuleType:
+    extension = _backend.extension(key.device.type)
+    if extension is None:
+        raise RuntimeError(
+            "this program was compiled for torchreparam's kernels, which are not in use now: "
+            "run it under the back end that it was compiled with"
+        )
+    return extension
+
+
+def _empty_noise(key: Tensor, shape: Sequence[int], in_double: bool) -> Tensor:
+    return key.new_empty(shape, dtype=torch.float64 if in_double else torch.float32)
+
+
+def _empty_classes(key: Tensor, rows: Tensor, request: int, shape: Sequence[int]) -> Tensor:
+    return key.new_empty(shape)
+
+
+def _empty_counts(key: Tensor, rows: Tensor, is_logits: bool, totals: Tensor) -> Tensor:
+    return key.new_empty((*totals.shape, rows.shape[-1]), dtype=torch.float64)
+
+
+# Under vmap, randomness="different" gives each example a key, and "same" gives them all one. Any
+# one key draws independent elements, so in the first case one draw serves the whole batch.
+
+
+def _batched_noise(
+    _info: Any, dims: Sequence[Any], keys: Tensor, shape: Sequence[int], in_double: bool
+) -> tuple[Tensor, int]:
+    wider = (keys.shape[dims[0]], *shape)
+    return torch.ops.torchreparam.noise(_one_of(keys, dims[0]), wider, in_double), 0
+
+
+def _batched_classes(
+    info: Any, dims: Sequence[Any], key: Tensor, rows: Tensor, request: int, shape: Sequence[int]
+) -> tuple[Tensor, int]:
+    classes, rows = torch.ops.torchreparam.classes, _batch_first(rows, dims[1], info.batch_size)
+    if dims[0] is None and len(rows) > 0:
+        return torch.stack([classes(key, each, request, shape) for each in rows]), 0
+    at = 0 if request & DRAWS_LAST else len(shape) - (rows.dim() - 2)
+    return classes(_one_of(key, dims[0]), rows, request, (*shape[:at], len(rows), *shape[at:])), at
+
+
+def _batched_counts(
+    info: Any, dims: Sequence[Any], key: Tensor, rows: Tensor, is_logits: bool, totals: Tensor
+) -> tuple[Tensor, int]:
+    counts, rows = torch.ops.torchreparam.counts, _batch_first(rows, dims[1], info.batch_size)
+    totals = _batch_first(totals, dims[3], info.batch_size)
+    if dims[0] is None and len(rows) > 0:
+        pairs = zip(rows, totals, strict=True)
+        return torch.stack([counts(key, each, is_logits, total) for each, total in pairs]), 0
+    at = totals.dim() - (rows.dim() - 1)
+    return counts(_one_of(key, dims[0]), rows, is_logits, totals.movedim(0, at)), at
+
+
+def _one_of(keys: Tensor, dim: int | None) -> Tensor:
+    # The sum is zeros where the batch is empty.
+    return keys if dim is None else keys.movedim(dim, 0)[:1].sum(0)
+
+
+def _batch_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
+    return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+
+def _register(
+    schema: str, kernel: str, empty: Callable[..., Tensor], batched: Callable[..., Any]
+) -> None:
+    name = library.define(f"{schema} -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+    library.impl(
+        name,
+        lambda key, *rest: getattr(_kernels(key), kernel)(key, *rest),
+        "CompositeExplicitAutograd",
+    )
+    library.impl(name, empty, "Meta")
+    library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # a draw is a constant
+    torch.library.register_vmap(f"torchreparam::{name}", batched, lib=library)
+
+
+_register(
+    "noise(Tensor key, SymInt[] shape, bool in_double)", "noise", _empty_noise, _batched_noise
+)
+_register(
+    "classes(Tensor key, Tensor rows, int request, SymInt[] shape)",
+    "classes_of_key",
+    _empty_classes,
+    _batched_classes,
+)
+_register(
+    "counts(Tensor key, Tensor rows, bool is_logits, Tensor totals)",
+    "counts_of_key",
+    _empty_counts,
+    _batched_counts,
+)

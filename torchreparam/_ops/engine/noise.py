@@ -1,0 +1,39 @@
+"""Standard Normal noise for the plain-torch formulas."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchreparam._ops.engine.distributed import agreed, is_distributed
+from torchreparam._ops.engine.generator import source
+from torchreparam._ops.engine.keyed import key_for
+
+
+def standard_normals(
+    shapes: Sequence[Sequence[int]],
+    dtype: torch.dtype,
+    parameters: Sequence[Tensor],
+    generator: torch.Generator | None,
+) -> list[Tensor]:
+    """Noise of each shape in `dtype`, float32 or float64, for a draw from these parameters."""
+    spread_out: Any = next((each for each in parameters if is_distributed(each)), None)
+    if spread_out is not None:
+        noises = standard_normals(shapes, dtype, [spread_out.to_local()], generator)
+        return [agreed(noise, spread_out) for noise in noises]
+    like = next((each for each in parameters if not each.is_cpu), parameters[0])
+    key = key_for(like, generator)
+    if key is not None:
+        # As in the kernels, each shape's position is added to the last word of the one key.
+        keys = [key, *(torch.cat([key[:3], key[3:] + at]) for at in range(1, len(shapes)))]
+        return [
+            torch.ops.torchreparam.noise(own, shape, dtype == torch.float64)
+            for own, shape in zip(keys, shapes, strict=True)
+        ]
+    # torch draws in the dtype of `loc`. Half precision would lose the tails.
+    drawn = like.dtype if like.dtype == torch.float32 else dtype
+    return [
+        torch.randn(shape, dtype=drawn, device=like.device, **source(generator)).to(dtype)
+        for shape in shapes
+    ]

@@ -1,0 +1,1 @@
+"""Each elementwise family's ops in plain torch."""

@@ -1,0 +1,1 @@
+"""The ops on rows of logits or weights."""

@@ -1,0 +1,186 @@
+"""Draws, log-probs and entropies of rows of classes: the kernels, or the plain formulas."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchreparam._ops.engine.devices import density_dtype
+from torchreparam._ops.engine.dispatch import kernels_for
+from torchreparam._ops.engine.distributed import gathered, in_whole_rows
+from torchreparam._ops.engine.fallback import FORMULAS
+from torchreparam._ops.engine.generator import check_generator
+from torchreparam._ops.engine.keyed import key_for
+from torchreparam._ops.engine.left_out import by_row
+from torchreparam._ops.engine.portable import can_search, descending_order
+from torchreparam._ops.engine.validate import require
+from torchreparam._ops.rows.row import Rows, entropy_of
+
+# As `Request` in csrc/ops/rows/categorical.h. Classes have shape (..., *batch), or with DRAWS_LAST
+# (*batch, draws). DISTINCT is without replacement, and goes with DRAWS_LAST and LOG_PROB.
+LOGITS, LOG_PROB, ENTROPY, DRAWS_LAST, DISTINCT = 1, 2, 4, 8, 16
+
+# The gradients of more draws than this from one row are summed in float64.
+_FEW_DRAWS = 8
+
+
+def draw(
+    rows: Rows, request: int, shape: Sequence[int], generator: torch.Generator | None
+) -> Sequence[Tensor]:
+    """Classes of this shape, then what `request` asks for."""
+    check_generator(generator)
+    request |= LOGITS if rows.is_logits else 0
+    kernels = kernels_for(rows.tensor, dims=len(shape))
+    if kernels is not None:
+        return kernels.draw_classes(rows.tensor, request, shape, generator)
+    constant = Rows(rows.tensor.detach(), rows.is_logits)
+    index = gathered(lambda own: _classes(own, request, shape, generator), constant)
+    if not request & (LOG_PROB | ENTROPY):
+        return (index,)
+    # The caller may edit the classes that it gets, so backward has its own.
+    return index.clone(), *categorical(request, index, rows.tensor)
+
+
+def _classes(
+    rows: Rows, request: int, shape: Sequence[int], generator: torch.Generator | None
+) -> Tensor:
+    key = key_for(rows.tensor, generator, max(rows.tensor.dim(), len(shape)))
+    if key is not None:
+        # The kernel that draws without replacement always scores too.
+        asked = request if request & DISTINCT else request & (LOGITS | DRAWS_LAST)
+        return torch.ops.torchreparam.classes(key, rows.tensor, asked, shape)
+    rows.require_drawable()
+    if request & DISTINCT:
+        return _race(rows, rows.uniforms(rows.tensor.shape, generator), shape[-1])
+    return classes_at(rows, request, rows.uniforms(tuple(shape), generator))
+
+
+def score(rows: Rows, request: int, value: Tensor | None) -> Sequence[Tensor]:
+    """What `request` asks for. `value` is int64, and its shape ends in the rows' batch shape."""
+    request |= LOGITS if rows.is_logits else 0
+    kernels = kernels_for(rows.tensor) if value is None else kernels_for(rows.tensor, value)
+    if kernels is not None:
+        return kernels.score_classes(rows.tensor, request, value)
+    rows.require_no_negative_weight()
+    if value is not None:
+        last = rows.tensor.shape[-1] - 1
+        inside = value.clamp(0, last)  # where the check can't stop the program in time
+        named = "the last" if torch.compiler.is_compiling() else last
+        require(inside == value, f"value must hold class indices from 0 to {named}")
+        value = inside  # which is a copy, so backward needs no other
+    return categorical(request, value, rows.tensor)
+
+
+def categorical(request: int, index: Tensor | None, parameter: Tensor) -> list[Tensor]:
+    """The log-prob of `index`, the entropy, or both."""
+    rows = Rows(in_whole_rows(parameter), bool(request & LOGITS))
+    dtype = density_dtype(parameter.dtype, parameter)
+    if index is not None and request & DISTINCT:
+        return [rows.floored(gathered(_distinct_log_probs, rows, index)).to(dtype)]
+
+    def scores(rows: Rows, *picks: Tensor) -> list[Tensor]:
+        probs, logs = rows.normalize(rows.working)
+        found = []
+        if picks:
+            table = logs if picks[0].shape[-1] <= _FEW_DRAWS else logs.to(rows.widest)
+            found.append(rows.floored(table.gather(-1, picks[0])))
+        if request & ENTROPY:
+            found.append(entropy_of(probs, logs).unsqueeze(-1))
+        return found
+
+    picks = [] if index is None else [_draws_last(rows, request, index)]
+    outputs = by_row(scores, [rows, *picks])
+    if index is not None:
+        outputs[0] = _shaped_like(index, request, outputs[0])
+    if request & ENTROPY:
+        outputs[-1] = outputs[-1].squeeze(-1)
+    return [output.to(dtype) for output in outputs]
+
+
+FORMULAS["categorical"] = categorical
+
+
+def classes_at(rows: Rows, request: int, uniforms: Tensor) -> Tensor:
+    """The first class whose running sum exceeds each uniform's share of the total."""
+    weights = rows.weights(rows.working)
+    sums = weights.cumsum(-1, dtype=rows.widest)
+    shares = _draws_last(rows, request, uniforms).clamp(max=1 - torch.finfo(sums.dtype).eps / 2)
+    # A parallel scan may round a masked class's sum above the one before it.
+    if not can_search(shares.shape[-1]):
+        sums = torch.where(weights > 0, sums, 0.0)
+        exceeds = sums.unsqueeze(-2) > (shares * sums.amax(-1, keepdim=True)).unsqueeze(-1)
+        return _shaped_like(uniforms, request, exceeds.int().argmax(-1))
+    if not sums.is_cpu or torch.compiler.is_compiling():
+        sums = torch.where(weights > 0, sums, 0.0).cummax(-1).values
+    thresholds = shares * sums[..., -1:]
+    found = torch.searchsorted(sums.contiguous(), thresholds.contiguous(), right=True)
+    return _shaped_like(uniforms, request, found.clamp(max=sums.shape[-1] - 1))
+
+
+def _draws_last(rows: Rows, request: int, tensor: Tensor) -> Tensor:
+    if request & DRAWS_LAST:
+        return tensor
+    batch = rows.tensor.shape[:-1]
+    draws = math.prod(tensor.shape[: tensor.dim() - len(batch)])
+    return tensor.reshape(draws, *batch).movedim(0, len(batch))
+
+
+def _shaped_like(original: Tensor, request: int, tensor: Tensor) -> Tensor:
+    if request & DRAWS_LAST:
+        return tensor
+    return tensor.movedim(tensor.dim() - 1, 0).contiguous().view(original.shape)
+
+
+def _race(rows: Rows, uniforms: Tensor, draws: int) -> Tensor:
+    """The classes with the largest log-weight plus Gumbel noise, in order."""
+    is_masked = rows.tensor == (-math.inf if rows.is_logits else 0)
+    require(
+        (~is_masked).sum(-1) >= draws,
+        "can't draw without replacement: num_samples is more than the classes that are not "
+        f"masked in a row of {rows.name}",
+    )
+    limits = torch.finfo(rows.widest)
+    logs = rows.relative(rows.widest) if rows.is_logits else rows.tensor.to(rows.widest).log()
+    logs = logs.clamp(min=limits.min).masked_fill(is_masked, -math.inf)
+    # Far below the largest logit the noise is rounded out of the score. Sorting by the noise
+    # first lets it break those ties.
+    noise, order = (-(-uniforms.clamp(min=limits.tiny).log()).log()).sort(descending=True)
+    ranks = descending_order(logs.gather(-1, order) + noise)
+    return order.gather(-1, ranks[..., :draws])
+
+
+def _distinct_log_probs(rows: Rows, index: Tensor) -> Tensor:
+    return by_row(lambda *inputs: [_conditional_log_probs(*inputs)], [rows, index])[0]
+
+
+def _conditional_log_probs(rows: Rows, index: Tensor) -> Tensor:
+    """Each draw's log-prob among the classes that were left.
+
+    What was left is summed from the last draw back, by doubling, since taking a drawn weight from
+    the total would cancel. Each total is relative to the largest entry in it.
+    """
+    entries = rows.tensor.to(rows.widest)
+    picked = entries.gather(-1, index)
+    left = entries.scatter(-1, index[..., :-1], -math.inf if rows.is_logits else 0.0)
+
+    def weight(entry: Tensor, reference: Tensor) -> Tensor:
+        return (entry - reference).exp() if rows.is_logits else entry / reference
+
+    # The last term is all that was left for the last draw, and each other is one draw.
+    largest = left.detach().amax(-1, keepdim=True)
+    reference = torch.cat([picked.detach()[..., :-1], largest], -1)
+    steps = [1]
+    while steps[-1] * 2 < index.shape[-1]:
+        steps.append(steps[-1] * 2)
+    for step in steps:  # a running maximum from the back, as ONNX has no `cummax`
+        ahead = torch.cat([reference[..., step:], reference[..., -step:]], -1)
+        reference = torch.maximum(reference, ahead)
+    weights = weight(picked, reference)
+    total = torch.cat([weights[..., :-1], weight(left, largest).sum(-1, keepdim=True)], -1)
+    for step in steps:
+        later = total[..., step:] * weight(reference[..., step:], reference[..., :-step])
+        total = total + torch.nn.functional.pad(later, (0, step))
+    if rows.is_logits:
+        return picked - reference - total.log()
+    return weights.clamp(min=torch.finfo(weights.dtype).tiny).log() - total.log()

@@ -1,0 +1,1 @@
+"""The back end's mode, the build, and torch's private parts."""

@@ -1,0 +1,136 @@
+"""Independent, with the sum over the event inside the kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from torchreparam._frame.fused import EMPTY, fuses
+from torchreparam._frame.lacking import Lacking, advising
+from torchreparam._frame.protocol import (
+    blank,
+    draw,
+    draw_and_score,
+    draw_then_score,
+    overrides,
+    sum_events,
+)
+from torchreparam.distributions._normal import Normal
+
+_TorchIndependent = torch.distributions.Independent
+
+
+def _of_base(name: str) -> Any:
+    return property(lambda self: advising(self.base_dist, name, getattr, self.base_dist, name))
+
+
+class Independent(_TorchIndependent, Lacking):
+    """A drop-in for `torch.distributions.Independent`.
+
+    Over a `Normal` or a `TanhNormal`, log-probs, entropies and KLs are summed inside the kernel, so
+    the unsummed tensor never exists. It forwards `generator=` and the `*_and_log_prob` methods.
+
+    >>> q = Independent(Normal(torch.zeros(8, 3), 1.0), 1)
+    >>> value, log_prob = q.rsample_and_log_prob((5,))
+    >>> value.shape, log_prob.shape
+    (torch.Size([5, 8, 3]), torch.Size([5, 8]))
+    """
+
+    _instead = dict.fromkeys(("cdf", "icdf"), "use that of `base_dist`, which is elementwise")
+    mean, mode, variance = map(_of_base, ("mean", "mode", "variance"))
+
+    def __init__(
+        self,
+        base_distribution: Distribution,
+        reinterpreted_batch_ndims: int,
+        validate_args: bool | None = None,
+    ) -> None:
+        if not hasattr(base_distribution, "batch_shape") or (
+            isinstance(base_distribution, torch.nn.Module)
+            and not isinstance(base_distribution, Distribution)
+        ):
+            raise TypeError(
+                f"base_distribution must be a distribution, not {type(base_distribution).__name__}"
+                " (call a module to get its distribution)"
+            )
+        if not isinstance(reinterpreted_batch_ndims, int) or reinterpreted_batch_ndims < 0:
+            raise ValueError(
+                "reinterpreted_batch_ndims must be an integer of at least 0, "
+                f"not {reinterpreted_batch_ndims!r}"
+            )
+        super().__init__(base_distribution, reinterpreted_batch_ndims, validate_args)
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        """The base distribution's, if it has one."""
+        return self.base_dist.deterministic_sample  # type: ignore[attr-defined]
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Independent":
+        return super().expand(batch_shape, blank(self, Independent, _instance))
+
+    def sample(
+        self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
+    ) -> Tensor:
+        return draw(self.base_dist, "sample", sample_shape, generator)
+
+    def rsample(
+        self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
+    ) -> Tensor:
+        base = self.base_dist
+        return advising(base, "rsample", draw, base, "rsample", sample_shape, generator)
+
+    def sample_and_log_prob(
+        self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """A constant draw, and its log-prob, which carries the score-function gradient."""
+        return self._draw_and_score("sample", sample_shape, generator, False)
+
+    def rsample_and_log_prob(
+        self,
+        sample_shape: Sequence[int] = EMPTY,
+        *,
+        generator: torch.Generator | None = None,
+        path_only: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """`rsample` and its log-prob. `path_only` is as for `Normal`."""
+        return self._draw_and_score("rsample", sample_shape, generator, path_only)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        base, dims = unwrapped(self, "log_prob")
+        if fuses(base, "log_prob"):
+            return base._log_prob(value, dims)
+        return sum_events(base.log_prob(value), dims)
+
+    def entropy(self) -> Tensor:
+        base, dims = unwrapped(self, "entropy")
+        if isinstance(base, Normal) and fuses(base, "entropy"):
+            return base._entropy(dims)
+        return sum_events(advising(base, "entropy", base.entropy), dims)
+
+    def _draw_and_score(
+        self,
+        method: str,
+        sample_shape: Sequence[int],
+        generator: torch.Generator | None,
+        path_only: bool,
+    ) -> tuple[Tensor, Tensor]:
+        if overrides(self, Independent, method, "log_prob"):
+            return draw_then_score(self, method, sample_shape, generator, path_only)
+        base, dims = unwrapped(self, method, "log_prob")
+        if fuses(base, method, "log_prob", f"{method}_and_log_prob"):
+            return base._draw_and_score(method, sample_shape, generator, path_only, dims)
+        arguments = base, method, sample_shape, generator, path_only
+        value, log_prob = advising(base, f"{method}_and_log_prob", draw_and_score, *arguments)
+        return value, sum_events(log_prob, dims)
+
+
+def unwrapped(independent: Any, *methods: str) -> tuple[Any, int]:
+    """The distribution inside any plain Independents, and how many of its dimensions they sum."""
+    base, dims = independent.base_dist, independent.reinterpreted_batch_ndims
+    while type(base) in (Independent, _TorchIndependent) and not overrides(
+        base, type(base), *methods
+    ):
+        base, dims = base.base_dist, dims + base.reinterpreted_batch_ndims
+    return base, dims

@@ -1,0 +1,213 @@
+"""The Multinomial distribution."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.overrides import is_tensor_like
+
+from torchreparam._frame import pickling
+from torchreparam._frame.arguments import (
+    FLOATS,
+    as_shape,
+    check_same_device,
+    common_shape,
+    result_dtype,
+)
+from torchreparam._frame.lacking import Lacking
+from torchreparam._frame.protocol import blank, validate_value
+from torchreparam._ops.engine.devices import density_dtype
+from torchreparam._ops.engine.generator import source
+from torchreparam._ops.engine.left_out import by_row
+from torchreparam._ops.engine.validate import holds, require
+from torchreparam._ops.rows import counts as ops
+from torchreparam._ops.rows.row import Rows
+from torchreparam.distributions._categorical import Categorical, rows_for
+
+_TorchMultinomial = torch.distributions.Multinomial
+_EMPTY = torch.Size()
+_BAD_TOTAL = "total_count must be a whole number from 0 to 2**53"
+
+
+class Multinomial(_TorchMultinomial, Lacking):
+    """A drop-in for `torch.distributions.Multinomial`, whose time does not grow with the count.
+
+    log p(counts) = log n! + Σ (counts[k] log probs[k] - log counts[k]!), with n = Σ counts[k]
+
+    `total_count` is an integer, or a tensor of them that broadcasts with the batch shape. Counts
+    come in the parameter's dtype, so they are exact up to 2²⁴ in float32 and 2⁵³ in float64.
+
+    >>> counts = Multinomial(torch.tensor([3, 4_000_000]), torch.tensor([0.25, 0.75])).sample()
+    >>> counts.sum(-1).long()
+    tensor([      3, 4000000])
+    """
+
+    total_count: int | Tensor  # type: ignore[assignment]
+    _categorical: Categorical
+
+    def __init__(
+        self,
+        total_count: int | Tensor = 1,
+        probs: Tensor | None = None,
+        logits: Tensor | None = None,
+        validate_args: bool | None = None,
+    ) -> None:
+        categorical = Categorical(probs, logits, validate_args)
+        if isinstance(total_count, Tensor):
+            if total_count.is_complex():
+                raise TypeError(f"total_count must be real, not {total_count.dtype}")
+            rows = categorical._held()
+            check_same_device(**{"total_count": total_count, rows.name: rows.tensor})
+            shape = common_shape(total_count=total_count.shape, batch=categorical.batch_shape)
+            if shape != categorical.batch_shape:
+                categorical = categorical.expand(shape)
+        elif not isinstance(total_count, numbers.Integral | torch.SymInt):
+            # torch's exception.
+            raise NotImplementedError(
+                f"total_count must be an integer or a Tensor, not {type(total_count).__name__}"
+            )
+        self.total_count, self._categorical = total_count, categorical
+        self._batch_shape = categorical.batch_shape
+        self._event_shape = torch.Size((categorical._num_events,))
+        if validate_args is not None:
+            self._validate_args = validate_args
+        if self._validate_args and not self._has_valid_total():
+            raise ValueError(f"{_BAD_TOTAL}, but got {total_count}")
+        if type(self).arg_constraints is not Multinomial.arg_constraints:
+            Distribution.__init__(self, self._batch_shape, self._event_shape, validate_args)
+        else:
+            super(Distribution, self).__init__()
+
+    @property
+    def mean(self) -> Tensor:
+        probs = self._probs()
+        return (probs * self._trials()).to(self._held().tensor.dtype)
+
+    @property
+    def variance(self) -> Tensor:
+        probs = self._probs()
+        return (probs * (1 - probs) * self._trials()).to(self._held().tensor.dtype)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Multinomial":
+        new = blank(self, Multinomial, _instance)
+        new.total_count, new._categorical = self.total_count, self._categorical.expand(batch_shape)
+        Distribution.__init__(new, new._categorical.batch_shape, self._event_shape, False)
+        new._validate_args = self._validate_args
+        return new
+
+    def sample(
+        self, sample_shape: Sequence[int] = _EMPTY, *, generator: torch.Generator | None = None
+    ) -> Tensor:
+        rows = self._held()
+        return self._draw(rows, sample_shape, generator).to(rows.tensor.dtype)
+
+    def sample_and_log_prob(
+        self, sample_shape: Sequence[int] = _EMPTY, *, generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Counts, and their log-prob, which carries the score-function gradient. It is that of the
+        exact counts, even where the dtype rounds them."""
+        cls = type(self)
+        if cls.sample is not Multinomial.sample or cls.log_prob is not Multinomial.log_prob:
+            value = self.sample(sample_shape, **source(generator))
+            return value, self.log_prob(value)
+        rows = self._held()
+        counts, dtype = self._draw(rows, sample_shape, generator), rows.tensor.dtype
+        return counts.to(dtype, copy=True), ops.log_prob(
+            rows_for(rows, counts.shape[:-1]), counts
+        ).to(density_dtype(dtype, counts))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """As in torch, the number of trials is the sum of `value`, and not `total_count`."""
+        if self._validate_args:
+            self._validate_sample(value)
+        if not is_tensor_like(value):
+            raise ValueError(f"value must be a Tensor, not {type(value).__name__}")
+        if value.is_complex():
+            raise TypeError(f"value must be real, not {value.dtype}")
+        rows = self._held()
+        self._categorical._bypass(uses_probs=False)
+        check_same_device(**{"value": value, rows.name: rows.tensor})
+        shape = common_shape(**{"value": value.shape, rows.name: self.param_shape})
+        if shape[-1] != self._event_shape[0]:
+            raise RuntimeError(f"value has {shape[-1]} counts in a row, but there is 1 class")
+        counted = value.dtype if value.is_floating_point() else torch.get_default_dtype()
+        dtype = result_dtype((rows.tensor.dtype, True), (counted, value.dim() > 0))
+        counts = value.to(rows.tensor.device).expand(shape)
+        return ops.log_prob(rows_for(rows, shape[:-1]), counts).to(density_dtype(dtype, counts))
+
+    def entropy(self) -> Tensor:
+        """Exact, so its time and memory grow with `total_count`."""
+        rows, totals = self._held(), self._totals()
+        most = None if isinstance(self.total_count, Tensor) else self.total_count
+        dtype = density_dtype(rows.tensor.dtype, rows.tensor)
+        return self._categorical._to_batch(ops.entropy(rows, totals, most).to(dtype))
+
+    def __repr__(self) -> str:
+        total = self.total_count
+        shown = total.shape if isinstance(total, Tensor) and total.numel() != 1 else total
+        name = self._categorical._rows.name
+        return f"{type(self).__name__}(total_count: {shown}, {name}: {self.param_shape})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        arguments = {"total_count": self.total_count, **self._categorical._saved_rows()}
+        return pickling.state_of(self, arguments, ("total_count", "_categorical", "_event_shape"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        pickling.restore(self, "Multinomial", state)
+        self.total_count, self._categorical = state["total_count"], Categorical.__new__(Categorical)
+        self._categorical.__setstate__({**state, "attributes": {}})
+        self._event_shape = self._categorical.param_shape[-1:]
+
+    def _validate_sample(self, value: Tensor) -> None:
+        if isinstance(value, Tensor) and value.dtype in FLOATS and value.dtype != torch.float64:
+            # Counts that the dtype has rounded may sum to a little more than `total_count`.
+            shrink = 1 - torch.finfo(value.dtype).eps / 2
+            value = value.detach().to(self._held().widest) * shrink
+        validate_value(self, value, super()._validate_sample)
+
+    def _held(self) -> Rows:
+        if type(self).logits is not Multinomial.logits:
+            return Rows(self.logits, True)
+        if type(self).probs is not Multinomial.probs:
+            return Rows(self.probs, False)
+        return self._categorical._held()
+
+    def _probs(self) -> Tensor:
+        """In the working dtype, since a count may be too large for half precision."""
+        (probs,) = by_row(lambda rows: rows.normalize(rows.working)[:1], [self._held()])
+        return probs.expand(self.param_shape)
+
+    def _trials(self) -> Tensor:
+        """The totals, to multiply rows by. Beside a DTensor, an ordinary one must stay 0-dim."""
+        totals = self._totals()
+        return totals.unsqueeze(-1) if totals.dim() else totals
+
+    def _has_valid_total(self) -> bool:
+        total = self.total_count
+        if not isinstance(total, Tensor):
+            return 0 <= total <= ops.MAX_TOTAL
+        return holds(_is_count(total), _BAD_TOTAL)
+
+    def _totals(self) -> Tensor:
+        """`total_count` in int64, on the parameter's device."""
+        total, device = self.total_count, self._categorical._rows.tensor.device
+        if isinstance(total, Tensor):
+            require(_is_count(total), _BAD_TOTAL)
+            return total.detach().to(device, torch.int64)
+        if not self._has_valid_total():
+            raise RuntimeError(f"{_BAD_TOTAL}, but got {total}")
+        return torch.full((), total, dtype=torch.int64, device=device)
+
+    def _draw(
+        self, rows: Rows, sample_shape: Sequence[int], generator: torch.Generator | None
+    ) -> Tensor:
+        shape = as_shape("sample_shape", sample_shape) + self._batch_shape
+        return ops.draw(rows_for(rows, shape), self._totals().expand(shape), generator)
+
+
+def _is_count(total: Tensor) -> Tensor:
+    whole = total.detach().long()
+    return (whole == total) & (whole >= 0) & (whole <= ops.MAX_TOTAL)
