@@ -41,6 +41,17 @@ def test_dynamo_calls_a_marked_function_once_and_does_not_trace_it():
     assert len(calls) == 1
 
 
+def test_a_constant_with_fixed_sizes_can_be_cut_to_a_dynamic_size():
+    table = private.with_fixed_sizes(torch.arange(9.0))
+    constant = private.run_while_tracing(lambda: table)
+
+    @torch.compile(fullgraph=True, dynamic=True, backend="eager")
+    def leading(x):
+        return x * constant().narrow(0, 0, len(x))
+
+    assert [leading(torch.ones(size)).sum().item() for size in (3, 4)] == [3, 6]
+
+
 @pytest.mark.parametrize("sampler", private.GAMMA_SAMPLERS)
 def test_the_gamma_samplers_take_a_generator(sampler):
     found = sampler(torch.ones(5), generator=torch.Generator().manual_seed(1))
@@ -153,6 +164,18 @@ def test_which_modes_have_no_values():
         look()
     make_fx(look)(torch.ones(1))
     assert seen == [False, False, True, True]
+
+
+def test_a_fake_mode_accepts_a_constant_and_a_recording_keeps_its_values():
+    real = torch.arange(3.0)
+    program = make_fx(lambda x: x + private.as_constant(real), tracing_mode="fake")(torch.ones(3))
+    assert program(torch.ones(3)).tolist() == [1, 2, 3]
+
+
+def test_a_sobol_engine_holds_its_direction_numbers():
+    engine = torch.quasirandom.SobolEngine(2)
+    assert (engine.MAXBIT, engine.MAXDIM, engine.sobolstate.shape) == (30, 21201, (2, 30))
+    assert (engine.sobolstate[:, :3] / 2**30).tolist() == [[0.5, 0.25, 0.125], [0.5, 0.75, 0.625]]
 
 
 def test_which_tensors_dispatch_in_python():

@@ -11,6 +11,7 @@ The rest are used where they are needed:
   `_apply`, `_save_to_state_dict`, `_load_from_state_dict`, `_version`, and a `state_dict`'s
   `_metadata`, where a load puts `assign_to_params_buffers`.
 - `Transform`: `_inv`, `_cache_size`.
+- `SobolEngine`: `sobolstate`, `MAXBIT` and `MAXDIM`, which are not documented.
 - The build: `cpp_extension`'s `_maybe_write` and `_import_module_from_library`, and the variable
   `TORCH_NO_COMPILER_WRAPPER`.
 - C++, where the compiler checks the names but not their meaning. In csrc/ops/served.h: the
@@ -46,6 +47,15 @@ def run_while_tracing(function: _Function) -> _Function:
 def is_exporting() -> bool:
     """Asked untraced, because Dynamo in torch 2.11 takes torch's function to be always true."""
     return torch.compiler.is_exporting()
+
+
+def with_fixed_sizes(constant: Tensor) -> Tensor:
+    """Marks a result of `run_while_tracing`, on whose sizes `dynamic=True` would fail to guard.
+
+    Dynamo's `mark_static` sets the same mark, but takes an import of Dynamo.
+    """
+    constant._dynamo_static_indices = set(range(constant.dim()))  # type: ignore[attr-defined]
+    return constant
 
 
 def kl_rule(p: type, q: type) -> Any:
@@ -100,6 +110,11 @@ def has_no_values() -> bool:
         return False
     modes = torch._C._TorchDispatchModeKey
     return any(torch._C._get_dispatch_mode(key) is not None for key in (modes.FAKE, modes.PROXY))
+
+
+def as_constant(tensor: Tensor) -> Tensor:
+    """A copy of a real tensor that a fake mode accepts, as it does one from `torch.tensor`."""
+    return torch.ops.aten.lift_fresh_copy(tensor)
 
 
 def is_plain_eager() -> bool:
