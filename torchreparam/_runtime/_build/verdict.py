@@ -85,7 +85,7 @@ def _decide(name: str, library: Path, devices: Sequence[str], path: Path, stale:
 
 def command(name: str, library: Path, device: str) -> list[str]:
     # The parent's torch and package, wherever it found them. PYTHONPATH can't hold a `:`.
-    folders = [str(CHECK.parents[2]), *map(os.path.abspath, sys.path)]
+    folders = [str(CHECK.parents[1]), *map(os.path.abspath, sys.path)]
     program = (
         f"import os, runpy, sys; sys.path[:] = map(os.fsdecode, {[*map(os.fsencode, folders)]}); "
         "runpy.run_module('torchreparam._self_check', run_name='__main__')"
