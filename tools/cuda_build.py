@@ -63,7 +63,8 @@ def problems(found: list[Function], dense: dict[str, str]) -> Iterator[str]:
 def build(recipe: _build.Recipe, folder: Path) -> tuple[str, ModuleType]:
     """The log and the module. The cache is left out, since a hit would have no log."""
     log = folder / "build.log"
-    if builder.run_child(recipe, toolchain.find_compiler(), log) != 0:
+    compiler = toolchain.find_compiler()
+    if builder.run_child(recipe.plan(compiler), compiler, log) != 0:
         sys.exit(log.read_text())
     return log.read_text(), loader.import_library(recipe.name, folder / f"{recipe.name}.so")
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny_extension import entry_of, tiny_recipe
+from tiny_extension import entry_of, tiny_recipe, use_compiler
 
 from torchreparam._runtime import _build
 from torchreparam._runtime._build import builder, cache, toolchain
@@ -52,14 +52,6 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
-
-
-def use_compiler(monkeypatch, folder, first):
-    """Set CXX to a script that runs the shell code `first`, and then the real compiler."""
-    script = folder / "wrapped-g++"
-    script.write_text(f'#!/bin/sh\n{first}\nexec "{toolchain.find_compiler()}" "$@"\n')
-    script.chmod(0o755)
-    monkeypatch.setenv("CXX", str(script))
 
 
 @pytest.fixture(autouse=True)
@@ -99,7 +91,7 @@ class FakeChild:
         self.output = None
         self.meanwhile = lambda: None
 
-    def __call__(self, recipe, compiler, log):
+    def __call__(self, plan, compiler, log):
         self.runs += 1
         self.meanwhile()
         usual = "error: on purpose" if self.status else ""
@@ -253,7 +245,7 @@ def test_read_only_cache_is_read_and_a_miss_is_built_elsewhere(recipe, cached, t
     python.chmod(0o755)
     after = f"""
 assert module.__file__ == {str(cached)!r}
-(recipe.root / "new.h").touch()
+(recipe.root / "cpu/tiny.cpp").write_text("long count_threads() {{ return 1; }}")
 assert Path({str(tmp_path / "tmp")!r}) in Path(_build.load(recipe).__file__).parents
 _build.load(recipe)
 """
@@ -421,9 +413,9 @@ def test_crash_or_error_in_the_source_is_remembered(recipe, child, status, outpu
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no device that is full")
 def test_disk_that_is_too_full_for_the_log_is_named_and_not_remembered(recipe, monkeypatch):
-    def on_a_full_disk(recipe, compiler, log, real=builder.run_child):
+    def on_a_full_disk(plan, compiler, log, real=builder.run_child):
         log.symlink_to("/dev/full")
-        return real(recipe, compiler, log)
+        return real(plan, compiler, log)
 
     monkeypatch.setattr(builder, "run_child", on_a_full_disk)
     monkeypatch.setattr(builder, "find_python", lambda: shutil.which("echo"))
@@ -440,9 +432,10 @@ def test_build_that_lost_its_threads_to_a_full_disk_is_not_kept(recipe, tmp_path
     assert [each.name for each in entry_of(recipe).iterdir()] == ["lock"]
 
 
-def test_build_of_sources_edited_meanwhile_is_not_published(recipe, child):
+def test_build_whose_compiler_was_replaced_is_not_published(recipe, child, tmp_path, monkeypatch):
+    use_compiler(monkeypatch, tmp_path, "")
     entry = entry_of(recipe)
-    child.meanwhile = (recipe.root / "new.h").touch
+    child.meanwhile = lambda: Path(os.environ["CXX"]).write_text("a new release")
     assert _build.load(recipe).team_size() >= 1
     assert cache.intact_library(entry) is None
 

@@ -99,7 +99,7 @@ def package(kind, source, folder):
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
 def test_an_install_has_the_sources_of_the_checkouts_build(kind, source, tmp_path):
-    """The cache's key is a digest of them all, so it loads that build, and starts none."""
+    """The cache's key is a digest of them, so it loads that build, and starts none."""
     expected, environment = tr.backend(), Environment(tmp_path / "venv")
     environment.install(package(kind, source, tmp_path))
     backend, library, messages = environment.use()

@@ -21,7 +21,6 @@ def recipe(tmp_path):
 
 CHANGES = {
     "source": lambda recipe, compiler, patch: (recipe.root / "cpu/tiny.cpp").write_text(""),
-    "header": lambda recipe, compiler, patch: (recipe.root / "cpu/new.h").touch(),
     "compiler": lambda recipe, compiler, patch: compiler.write_text("a new release"),
     "python": lambda recipe, compiler, patch: patch.setattr(sys, "version", "4.0"),
     "torch": lambda recipe, compiler, patch: patch.setattr(torch, "__version__", "3.0"),
@@ -78,7 +77,7 @@ def test_installed_package_carries_its_sources(tmp_path):
         cwd=tmp_path,
         check=True,
     )
-    program = "from torchreparam import _build; print(_build.cpu_recipe().root)"
+    program = "from torchreparam._runtime import _build; print(_build.cpu_recipe().root)"
     root = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path / "site/lib")
     shipped = _build.cpu_recipe()._replace(root=Path(root.decode().strip()))
     assert tmp_path / "site/lib/torchreparam" in shipped.root.parents

@@ -32,3 +32,11 @@ def tiny_recipe(root):
 
 def entry_of(recipe):
     return _build.cache_folder() / recipe.key(toolchain.find_compiler())
+
+
+def use_compiler(monkeypatch, folder, first):
+    """Set CXX to a script that runs the shell code `first`, and then the real compiler."""
+    script = folder / "wrapped-g++"
+    script.write_text(f'#!/bin/sh\n{first}\nexec "{toolchain.find_compiler()}" "$@"\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("CXX", str(script))

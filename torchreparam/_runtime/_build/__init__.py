@@ -1,7 +1,8 @@
 """Find, build, cache and load a native extension.
 
 `recipe` says what to build and `toolchain` with what. `cache` holds the results, and `loader`
-reads them. On a miss, `builder` runs the script `child` in a process of its own.
+reads them. On a miss, `builder` runs the script `child` in a process of its own, to compile the
+`units` that no earlier build has. `sources` finds the files that each is made from.
 """
 
 from .cache import cache_folder

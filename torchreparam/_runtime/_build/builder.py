@@ -11,13 +11,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from . import cache
+from . import cache, units
 from .errors import BuildError, passing_cause
 from .progress import Progress, say
-from .recipe import CHILD_SCRIPT, Recipe
+from .recipe import CHILD_SCRIPT, Plan
 from .toolchain import find_ninja, find_python
 
 _FAILURE_LOG = "failure.log"
@@ -25,6 +25,8 @@ _FAILURE_LOG = "failure.log"
 _FAILURE_LIFETIME_SECONDS = 24 * 60 * 60
 # A lock may hold on one node alone, so only its age shows that a build's folder is abandoned.
 _LONGEST_BUILD_SECONDS = 24 * 60 * 60
+# Enough for the checkouts, environments and cards that share a cache to keep a build each.
+_KEPT_ENTRIES = 32
 # Any other signal comes from outside, or from a file that the disk could not back.
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 _POLL_SECONDS = 0.1
@@ -33,7 +35,7 @@ _HOW_TO_SKIP = "TORCHREPARAM_BACKEND=torch skips this and uses plain torch."
 
 
 @contextlib.contextmanager
-def build(recipe: Recipe, compiler: Path, entry: Path, *, retry: bool) -> Iterator[Path]:
+def build(plan: Plan, compiler: Path, entry: Path, *, retry: bool) -> Iterator[Path]:
     """Give the path of the library, which is good until the block ends."""
     failure_log = entry / _FAILURE_LOG
     # Even a retry accepts a failure that came while it waited, or n processes would fail in turn.
@@ -44,20 +46,26 @@ def build(recipe: Recipe, compiler: Path, entry: Path, *, retry: bool) -> Iterat
             return
         if _failure_time(failure_log) not in (None, forgiven):
             raise _failure(failure_log)
-        _remove_abandoned(entry)
+        _remove_old(entry.glob("build-*"), keep=0)
+        _remove_old(cache.siblings(entry), keep=_KEPT_ENTRIES)
 
         with tempfile.TemporaryDirectory(
             prefix="build-", dir=entry, ignore_cleanup_errors=True
-        ) as folder:
-            log, built = Path(folder, "build.log"), Path(folder, f"{recipe.name}.so")
-            status = run_child(recipe, compiler, log)
+        ) as name:
+            folder = Path(name)
+            log, built = folder / "build.log", folder / f"{plan.recipe.name}.so"
+            fetched = units.fetch_objects(plan, entry, folder)
+            status = run_child(plan, compiler, log)
             if cause := _interruption(status, _read(log)):
                 raise BuildError(f"The build could not finish: {cause} {_HOW_TO_RETRY}")
+            same_tools = plan.recipe.tools(compiler) == plan.tools
+            if same_tools:
+                units.keep_objects(folder, fetched, entry)
             if status != 0:
                 raise _failure(log.replace(failure_log))
             failure_log.unlink(missing_ok=True)
-            if recipe.key(compiler) != entry.name:
-                yield built  # Its sources were edited meanwhile, so the key may not name them.
+            if not same_tools:
+                yield built  # The compiler was replaced meanwhile, so the key may not name it.
             else:
                 # Another node may be running its own by now, and on NFS would lose a replaced file.
                 yield cache.trusted_library(entry) or cache.publish(built, entry)
@@ -77,11 +85,15 @@ def _interruption(status: int, output: str) -> str | None:
     return None
 
 
-def _remove_abandoned(entry: Path) -> None:
-    for folder in entry.glob("build-*"):
+def _remove_old(folders: Iterable[Path], *, keep: int) -> None:
+    """Remove all but the `keep` latest, and spare any in which a build may be running."""
+    times = {}
+    for folder in folders:
         with contextlib.suppress(OSError):
-            if time.time() - folder.stat().st_mtime > _LONGEST_BUILD_SECONDS:
-                shutil.rmtree(folder, ignore_errors=True)
+            times[folder] = folder.stat().st_mtime
+    for folder in sorted(times, key=times.__getitem__, reverse=True)[keep:]:
+        if time.time() - times[folder] > _LONGEST_BUILD_SECONDS:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
@@ -101,12 +113,17 @@ def lock(entry: Path) -> Iterator[None]:
         yield
 
 
-def run_child(recipe: Recipe, compiler: Path, log: Path) -> int:
-    """Build in the folder of `log`, and return the exit status."""
+def run_child(plan: Plan, compiler: Path, log: Path) -> int:
+    """Build in the folder of `log`, with any objects that lie there. Return the exit status."""
     python, ninja = find_python(), find_ninja()
+    recipe, all_units = plan.recipe, units.of(plan)
+    for unit in all_units:
+        unit.copy_into(log.parent)
     job = {
-        **recipe._asdict(),
-        "root": str(recipe.root.absolute()),
+        "name": recipe.name,
+        "sources": {unit.key: unit.source for unit in all_units},
+        "flags": recipe.flags,
+        "toolkit": recipe.toolkit,
         "ninja": str(ninja),
         "import_path": [os.path.abspath(folder) for folder in sys.path],
     }
@@ -121,7 +138,8 @@ def run_child(recipe: Recipe, compiler: Path, log: Path) -> int:
     if recipe.toolkit:
         environment["CUDA_HOME"] = recipe.toolkit.home
     wait = "a few minutes" if recipe.toolkit else "about a minute"
-    say(f"building the kernels in {log.parents[1]}, once, in {wait}. {_HOW_TO_SKIP}")
+    how = "where their sources have changed" if any(log.parent.glob("*.o")) else f"once, in {wait}"
+    say(f"building the kernels in {log.parents[1]}, {how}. {_HOW_TO_SKIP}")
     output = b""
     with (
         Progress() as progress,

@@ -43,6 +43,11 @@ def entries(key: str) -> Iterator[Path]:
         return
 
 
+def siblings(entry: Path) -> list[Path]:
+    """Every entry of the same module in the same folder, with `entry` among them."""
+    return [*entry.parent.glob(f"{entry.name.rpartition('-')[0]}-*")]
+
+
 def objection(entry: Path) -> str | None:
     """Why another user could have put code in `entry`, which we would then run."""
     folder, ours = entry.parent, (os.getuid(), 0)
@@ -54,22 +59,24 @@ def objection(entry: Path) -> str | None:
             if shared or not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid():
                 return f"{folder} is not this user's alone"
         # In a sticky folder, as in /tmp, nobody can replace what is ours.
-        elif _is_world_writable(folder) and not (
+        elif is_world_writable(folder) and not (
             folder.stat().st_mode & stat.S_ISVTX and entry.lstat().st_uid in ours
         ):
             return f"every user may write to {folder} (`chmod o-w` mends that)"
-        if _is_world_writable(entry):
+        if is_world_writable(entry):
             return f"every user may write to {entry} (`chmod o-w` mends that)"
     return None
 
 
-def _is_world_writable(path: Path) -> bool:
+def is_world_writable(path: Path) -> bool:
     return bool(path.stat().st_mode & stat.S_IWOTH)
 
 
 def find(key: str) -> Path | None:
     """The cached library, if there is one to trust. The reason for passing one over is shown."""
     for entry in entries(key):
+        with contextlib.suppress(OSError):
+            os.utime(entry)  # An entry's time is that of its last use.
         if reason := objection(entry):
             say(f"not loading kernels from {entry}, because {reason}.")
         elif library := trusted_library(entry):
@@ -111,7 +118,7 @@ def intact_library(entry: Path) -> Path | None:
 
 def trusted_library(entry: Path) -> Path | None:
     """An intact library that is not open to every user. A checksum is no signature."""
-    return next((each for each in _intact_libraries(entry) if not _is_world_writable(each)), None)
+    return next((each for each in _intact_libraries(entry) if not is_world_writable(each)), None)
 
 
 def _intact_libraries(entry: Path) -> Iterator[Path]:
@@ -121,8 +128,8 @@ def _intact_libraries(entry: Path) -> Iterator[Path]:
                 yield library
 
 
-def publish(built: Path, entry: Path) -> Path:
+def publish(built: Path, entry: Path, suffix: str = ".so") -> Path:
     """The checksum is the file's name, so one rename publishes both."""
-    if _is_world_writable(built):
+    if is_world_writable(built):
         built.chmod(built.stat().st_mode & ~stat.S_IWOTH)
-    return built.replace(entry / f"{digest(built.read_bytes())}.so")
+    return built.replace(entry / f"{digest(built.read_bytes())}{suffix}")

@@ -7,6 +7,7 @@ the library first, so that one that crashes is never published. It imports nothi
 import ctypes
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -61,11 +62,26 @@ def _openmp_flags(torch_folder: Path) -> tuple[list[str], str]:
     return flags, ""
 
 
-def _unit(source: str) -> str:
-    """A file that includes `source`, for `cpp_extension` names objects by the base name alone."""
-    unit = Path(source.replace("/", "-"))
+def _unit(key: str, source: str, threaded: bool) -> str:
+    """A file that includes `source`. `cpp_extension` gives the object this file's base name.
+
+    The key cannot know how the probe for OpenMP ended, so the name adds that.
+    """
+    unit = Path(f"{key}-{'openmp' if threaded else 'serial'}-{source.replace('/', '-')}")
     unit.write_text(f"#include <{source}>\n")
     return str(unit)
+
+
+def _with_own_files(ninja_file: str) -> str:
+    """The text, with each unit's include path, and with no step for an object that is here."""
+
+    def step(found: re.Match[str]) -> str:
+        line, target, key = found[0], found[1], found[2]
+        if os.path.exists(target):
+            return ""
+        return f"{line}\n  cflags = -I{key} $cflags\n  cuda_cflags = -I{key} $cuda_cflags"
+
+    return re.sub(r"^build ((\w+)-\S+\.o): .*", step, ninja_file, flags=re.MULTILINE)
 
 
 def _with_plain_paths(ninja_file: str, folders: list[str]) -> str:
@@ -92,8 +108,7 @@ def _import_from_here(name: str) -> None:
 
 def _build(
     name: str,
-    root: str,
-    sources: list[str],
+    sources: dict[str, str],
     flags: list[str],
     toolkit: list[Any] | None,
     ninja: str,
@@ -108,7 +123,7 @@ def _build(
     from torch.utils import cpp_extension
 
     torch_folder = Path(torch.__file__).parent
-    include_paths = [root]
+    include_paths = []
     if not (torch_folder / "include" / "pybind11").is_dir():
         import pybind11
 
@@ -128,13 +143,13 @@ def _build(
     ]
     write = cpp_extension._maybe_write
     cpp_extension._maybe_write = lambda filename, new_content: write(
-        filename, _with_plain_paths(new_content, folders)
+        filename, _with_own_files(_with_plain_paths(new_content, folders))
     )
     cpp_extension._import_module_from_library = lambda *_, **__: _import_from_here(name)
 
     cpp_extension.load(
         name,
-        [_unit(source) for source in sources],
+        [_unit(key, source, bool(openmp)) for key, source in sources.items()],
         extra_cflags=flags + openmp,
         # Flags that name the cards keep `cpp_extension` from looking for any.
         extra_cuda_cflags=toolkit and [*toolkit[-1], "-ccbin", shlex.quote(os.environ["CXX"])],

@@ -60,6 +60,7 @@ def cuda_recipe(capabilities: Iterable[tuple[int, int]] | None = None) -> Recipe
         sources=("ops/module.cpp", "ops/cuda_runtime.cpp", *loops),
         flags=(*FLAGS, "-DTR_DEVICE_TYPE=CUDA"),
         toolkit=Toolkit(str(home), version, (*_NVCC_FLAGS, *targets)),
+        hidden=("cpu",),
     )
 
 

@@ -45,13 +45,14 @@ def prebuild() -> None:
 def _load_or_build(recipe: Recipe, retry: bool) -> ModuleType:
     try:
         compiler = find_compiler()
-        key = recipe.key(compiler)
+        plan = recipe.plan(compiler)
+        key = plan.key()
         if library := cache.find(key):
             return import_library(recipe.name, library)
 
         from .builder import build  # Only a miss pays for these imports.
 
-        with build(recipe, compiler, cache.writable_entry(key), retry=retry) as library:
+        with build(plan, compiler, cache.writable_entry(key), retry=retry) as library:
             return import_library(recipe.name, library)
     except OSError as error:
         raise BuildError(

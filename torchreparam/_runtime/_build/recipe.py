@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from . import sources
+
 FLAGS = (
     "-O2",
     "-ffp-contract=off",  # Only the source fuses, so a formula has the same bits in any loop.
@@ -40,24 +42,44 @@ class Recipe(NamedTuple):
     """One Python extension module. OpenMP's flags are not listed: the build probes for them."""
 
     name: str
-    root: Path  # The include path. Every file under it is part of the key.
+    root: Path  # The include path.
     sources: tuple[str, ...]  # Relative to `root`.
     flags: tuple[str, ...]
     toolkit: Toolkit | None = None
+    hidden: tuple[str, ...] = ()  # Folders of `root` that only a skipped `#if` may include from.
+
+    def plan(self, compiler: Path | None) -> "Plan":
+        """Reads the sources, and runs no program."""
+        return Plan(self, self.tools(compiler), sources.read(self.root, self.sources, self.hidden))
 
     def key(self, compiler: Path | None) -> str:
-        """The name, and a digest of all that decides the library's contents. Runs no program."""
-        files = sorted(path for path in self.root.rglob("*") if path.is_file())
+        return self.plan(compiler).key()
+
+    def tools(self, compiler: Path | None) -> str:
+        """A digest of all that decides what the compiler makes of a source."""
         facts = (
-            (self.sources, self.flags, self.toolkit),
-            [(str(path.relative_to(self.root)), digest(path.read_bytes())) for path in files],
+            (self.name, self.flags, self.toolkit),
             digest(CHILD_SCRIPT.read_bytes()),
             compiler and _identity(compiler),
             (sys.version, EXTENSION_SUFFIXES[0]),
             (str(torch.__version__), torch.version.git_version, torch.version.cuda),
             torch.compiled_with_cxx11_abi(),
         )
-        return f"{self.name}-{digest(repr(facts).encode())}"
+        return digest(repr(facts).encode())
+
+
+class Plan(NamedTuple):
+    """A recipe with its files as they were at one reading. A build compiles these very bytes."""
+
+    recipe: Recipe
+    tools: str
+    files: dict[str, sources.File]
+
+    def key(self) -> str:
+        """The name, and a digest of all that decides the library's contents."""
+        files = sorted((name, digest(file.text)) for name, file in self.files.items())
+        facts = self.tools, self.recipe.sources, files
+        return f"{self.recipe.name}-{digest(repr(facts).encode())}"
 
 
 def _identity(compiler: Path) -> tuple[str, int, int]:
@@ -90,6 +112,7 @@ def cpu_recipe(instruction_set: str | None = None) -> Recipe:
         root=root,
         sources=("ops/module.cpp", *loops),
         flags=FLAGS + _INSTRUCTION_SET_FLAGS[instruction_set],
+        hidden=("cuda",),
     )
 
 
