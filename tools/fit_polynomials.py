@@ -11,7 +11,7 @@ from pathlib import Path
 import mpmath
 from mpmath import mpf
 
-HEADER = Path(__file__).parent.parent / "csrc" / "math" / "polynomials.h"
+HEADER = Path(__file__).parent.parent / "csrc" / "math" / "special" / "polynomials.h"
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,14 @@ FITS = (
         (0, 0.0295),
         3,
         7,
+    ),
+    Fit(
+        "log1p_remainder",
+        "(log(1 + x) - x) / x^2",
+        lambda x: -mpmath.hyp2f1(1, 2, 3, -x) / 2,
+        (0, 1),
+        9,
+        21,
     ),
     Fit(
         "kl_quotient",

@@ -1,23 +1,32 @@
 """Fast, differentiable random draws for PyTorch."""
 
-from torchreparam import nn
+from torchreparam import distributions, nn
+from torchreparam._categorical import multinomial
 from torchreparam._estimators import leave_one_out, reinforce
+from torchreparam._frame.forms import Exp, Softplus
 from torchreparam._runtime._backend import backend, use_backend
-from torchreparam.distributions import _categorical_kl  # noqa: F401 (registers its rules)
-from torchreparam.distributions._categorical import Categorical, multinomial
-from torchreparam.distributions._independent import Independent
-from torchreparam.distributions._multinomial import Multinomial
-from torchreparam.distributions._normal import Normal, normal
-from torchreparam.distributions._tanh_normal import TanhNormal
-from torchreparam.nn._kl import kl_divergence
+from torchreparam.distributions import (
+    Categorical,
+    Independent,
+    LogNormal,
+    Multinomial,
+    Normal,
+    TanhNormal,
+    kl_divergence,
+)
+from torchreparam.distributions._normal import normal
 
 __all__ = [
     "Categorical",
+    "Exp",
     "Independent",
+    "LogNormal",
     "Multinomial",
     "Normal",
+    "Softplus",
     "TanhNormal",
     "backend",
+    "distributions",
     "kl_divergence",
     "leave_one_out",
     "multinomial",
@@ -29,5 +38,5 @@ __all__ = [
 
 # Pickles name a class by its module, and only this one is public.
 for _name in __all__:
-    if _name != "nn":
+    if _name not in ("distributions", "nn"):
         globals()[_name].__module__ = __name__

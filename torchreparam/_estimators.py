@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.engine.distributed import gathered
-from torchreparam._ops.formulas.normal import displacement
+from torchreparam._ops.formulas.elementary import displacement
 from torchreparam._runtime._torch_private import is_in_transform
 
 Baseline = float | Tensor | Callable[[Tensor], Tensor]

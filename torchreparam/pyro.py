@@ -10,9 +10,9 @@ from torch import Tensor
 from torch import distributions as _td
 
 import torchreparam as _tr
+from torchreparam._frame import kl as _kl
 from torchreparam._runtime._torch_private import kl_rule as _kl_rule
-from torchreparam.distributions import _kl
-from torchreparam.distributions._independent import unwrapped as _unwrapped
+from torchreparam.distributions import _independent
 
 try:
     from pyro import distributions as _pyro
@@ -24,7 +24,7 @@ except ModuleNotFoundError as error:
         "torchreparam.pyro needs Pyro: pip install pyro-ppl", name="pyro"
     ) from None
 
-__all__ = ["Categorical", "Independent", "Multinomial", "Normal", "TanhNormal"]
+__all__ = ["Categorical", "Independent", "LogNormal", "Multinomial", "Normal", "TanhNormal"]
 
 
 class _Events:
@@ -44,6 +44,10 @@ class TanhNormal(_Events, _tr.TanhNormal, _Mixin):
     """`torchreparam.TanhNormal`, as a Pyro distribution."""
 
 
+class LogNormal(_Events, _tr.LogNormal, _pyro.LogNormal):
+    """`torchreparam.LogNormal`, as a Pyro distribution."""
+
+
 class Categorical(_Events, _tr.Categorical, _pyro.Categorical):
     """`torchreparam.Categorical`, as a Pyro distribution."""
 
@@ -61,11 +65,13 @@ class Independent(_Events, _tr.Independent, _pyro.Independent):
 
 def _independent_kl(p: _td.Independent, q: _td.Independent) -> Tensor:
     """Pyro's rule, unlike torch's, takes two that sum different numbers of dimensions."""
-    if _unwrapped(p)[1] == _unwrapped(q)[1]:
-        return _kl.independent_kl(p, q)
+    if _independent.unwrapped(p)[1] == _independent.unwrapped(q)[1]:
+        return _independent.independent_kl(p, q)
     return _kl_rule(_td.Independent, _td.Independent)(p, q)
 
 
-_kl.PLAIN_NORMALS.extend([Normal, _pyro.Normal])
+for _family in set(_kl.FAMILY_OF.values()):
+    _ours = globals()[_family.__name__]
+    _kl.FAMILY_OF[_ours] = _kl.FAMILY_OF[getattr(_pyro, _family.__name__, _ours)] = _family
 _kl.register(Independent, _td.Independent, _independent_kl)
 _kl.register(Independent, _tr.Independent, _independent_kl)

@@ -1,16 +1,14 @@
 // What an elementwise loop is asked to do, on any device: pointers, sizes and strides.
 #pragma once
 
-#include "math/formula.h"
+#include "math/pass.h"
 #include "math/random/philox.h"
 
 namespace torchreparam {
 
 inline constexpr int kMaxDims = 16;
-inline constexpr int kMaxInputs = 8;
-inline constexpr int kMaxOutputs = 5;
-
-enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64 };
+inline constexpr int kMaxInputs = 12;
+inline constexpr int kMaxOutputs = 6;
 
 constexpr int size_of(DType dtype) {
   return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
@@ -35,6 +33,7 @@ struct Operand {
   // A noise input is made, not read: an element's offset is its place in the random stream. If it
   // has data, the noise is written there.
   bool is_noise;
+  uint8_t form;               // which of the map's forms it is derived by
   int64_t strides[kMaxDims];  // in elements
   // On a GPU, what an input with no data reads as: a scalar that was in the host's memory.
   double constant;
@@ -52,6 +51,17 @@ struct Map {
   Operand operands[kMaxInputs + kMaxOutputs];  // the inputs, then the outputs
   const int64_t* key;                          // four words, in the device's memory
   uint32_t stream;                             // tells apart the maps that share one key
+  math::Noise noise;
+  int form_count;
+  math::Form forms[math::kMaxForms];
+
+  // Says how the input is made from an argument of this form.
+  void derive(Operand& input, math::Source::Role role, const math::Form& form) {
+    input.derive = derivation(role, form.kind);
+    if (!is_by_form(input.derive)) return;
+    while (input.form < form_count && !(forms[input.form] == form)) ++input.form;
+    if (input.form == form_count) forms[form_count++] = form;
+  }
 
   int operand_count() const { return input_count + output_count; }
   const Operand& output(int index) const { return operands[input_count + index]; }

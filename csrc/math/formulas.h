@@ -1,22 +1,28 @@
 // The list of elementwise ops. Every loop and every binding is generated from it.
 #pragma once
 
+#include "math/families/log_normal.h"
 #include "math/families/normal.h"
-#include "math/families/normal_kl.h"
 #include "math/families/tanh_normal.h"
+#include "math/pass.h"
 
 namespace torchreparam::math {
 
-template <class... Types>
-struct List {};
+template <class... First, class... Second>
+List<First..., Second...> operator+(List<First...>, List<Second...>);
 
-using Ops =
-    List<NormalRsample, NormalLogProb, NormalRsampleAndLogProb, NormalSampleAndLogProb,
-         NormalPathOnly, NormalThroughDraw, NormalEntropy, NormalKlOfScales, NormalKlOfLogs,
-         TanhNormalRsample, TanhNormalRsampleAndLogProb, TanhNormalSampleAndLogProb,
-         TanhNormalPathOnly, TanhNormalThroughDraw, TanhNormalOwnLogProb, TanhNormalLogProb>;
+using Ops = decltype(NormalOps{} + TanhNormalOps{} + LogNormalOps{});
 
-// With noise as its input this pass draws, and with a smaller output it sums.
+template <Noise kKind>
+struct Draw {
+  static constexpr Source kSources[] = {noise(kKind)};
+  template <class V>
+  static TR_INLINE auto apply(Options, V x) {
+    return results(x);
+  }
+};
+
+// With a smaller output, this pass sums.
 struct Copy {
   static constexpr Source kSources[] = {argument(0)};
   template <class V>
@@ -42,9 +48,11 @@ struct Outside {
 };
 
 template <class... Op>
-auto passes_of(List<Op...>) -> List<Copy, Outside<Domain::kReal>, Outside<Domain::kNonNegative>,
-                                    Outside<Domain::kPositive>, Outside<Domain::kLogOfPositive>,
-                                    typename Op::Forward..., Masked<typename Op::Backward>...>;
+auto passes_of(List<Op...>)
+    -> List<Copy, Draw<Noise::kNormal>, Draw<Noise::kSignedUniform>, Outside<Domain::kReal>,
+            Outside<Domain::kNonNegative>, Outside<Domain::kPositive>,
+            Outside<Domain::kLogOfPositive>, ForwardPass<typename Op::Forward>...,
+            BackwardPass<typename Op::Backward>...>;
 
 using Passes = decltype(passes_of(Ops{}));
 

@@ -112,14 +112,21 @@ class Launch {
 
   // An undefined tensor reads as zeros. `missing_dims` counts the innermost dimensions of the
   // shape that the tensor lacks.
-  void add_input(const Tensor& tensor, math::Derive derive = {}, int64_t missing_dims = 0) {
+  void add_input(const Tensor& tensor, int64_t missing_dims = 0) {
     const bool negated = tensor.defined() && tensor.is_neg();
-    next_operand(negated ? tensor.resolve_neg() : tensor, missing_dims).derive = derive;
+    next_operand(negated ? tensor.resolve_neg() : tensor, missing_dims);
     ++maps_.back().input_count;
   }
 
+  // What a formula takes in this role, from an argument of this form.
+  void add_derived(const Tensor& tensor, math::Source::Role role, const math::Form& form) {
+    add_input(derivation(role, form.kind) == math::Derive::kUnread ? Tensor() : tensor);
+    Map& map = maps_.back();
+    map.derive(map.operands[map.input_count - 1], role, form);
+  }
+
   // Noise from the key, which is left in `kept` unless that is null. The space is row-major.
-  void add_noise(const Tensor& key, uint32_t stream, void* kept) {
+  void add_noise(math::Noise kind, const Tensor& key, uint32_t stream, void* kept) {
     check_key(key);
     Operand& operand = next_operand({}, 0);
     Map& map = maps_.back();
@@ -130,6 +137,7 @@ class Launch {
     }
     map.key = alive_.emplace_back(key.contiguous()).const_data_ptr<int64_t>();
     map.stream = stream;
+    map.noise = kind;
     ++map.input_count;
   }
 

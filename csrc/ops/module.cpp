@@ -41,11 +41,11 @@ void bind(py::module_& module, const char* name, Function&& function) {
 }
 
 void bind_elementwise(py::module_& module, int op) {
-  bind(module, kOps[op].signature.name,
-       [op](const variable_list& arguments, uint32_t logs, const std::vector<int64_t>& shape,
-            at::ScalarType dtype, int64_t event_dims, const KeySource& source) {
+  bind(module, kOps[op].name.c_str(),
+       [op](const variable_list& arguments, const Forms& forms, const std::vector<int64_t>& shape,
+            at::ScalarType dtype, int64_t event_dims, const Randomness& source) {
          const OnDevice on_device(arguments);
-         return run_calls(arguments, Call(op, arguments, logs, shape, dtype, event_dims), false,
+         return run_calls(arguments, Call(op, arguments, forms, shape, dtype, event_dims), false,
                           source);
        });
 }
@@ -76,17 +76,23 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
          return draw_key(generator);
        });
   bind(module, "philox_words", philox_words);
-  bind(module, "noise", [](const Tensor& key, const std::vector<int64_t>& shape, bool in_double) {
-    const OnDevice on_device(key);
-    return make_noise(key, 0, shape, in_double);
-  });
+  bind(module, "noise",
+       [](const Tensor& key, const std::vector<int64_t>& shape, bool in_double, uint8_t kind) {
+         const OnDevice on_device(key);
+         return make_noise(math::Noise(kind), key, 0, shape, in_double);
+       });
 #ifdef TR_CUDA_LOOPS
   bind(module, "limit_blocks", [](int limit) {
     TORCH_CHECK_VALUE(limit > 0, "limit must be positive, not ", limit);
     return std::exchange(cuda::block_limit, limit);
   });
 #endif
-  for (size_t op = 0; op < kOps.size(); ++op) bind_elementwise(module, op);
+  py::list names;
+  for (size_t op = 0; op < kOps.size(); ++op) {
+    bind_elementwise(module, op);
+    names.append(kOps[op].name);
+  }
+  module.attr("elementwise_ops") = names;
 }
 
 }  // namespace torchreparam::ops

@@ -21,13 +21,17 @@ inline Tensor draw_key(const std::optional<at::Generator>& generator) {
   return key.random_(0, int64_t{1} << 32, generator);
 }
 
-inline Tensor make_noise(const Tensor& key, uint32_t stream, IntArrayRef shape, bool in_double) {
+inline Tensor make_noise(math::Noise kind, const Tensor& key, uint32_t stream, IntArrayRef shape,
+                         bool in_double) {
+  using math::Draw, math::kPassId, math::Noise;
+  constexpr int kPasses[] = {kPassId<Draw<Noise::kNormal>>, kPassId<Draw<Noise::kSignedUniform>>};
+  TORCH_CHECK_VALUE(size_t(kind) < std::size(kPasses), "unknown kind of noise ", int(kind));
   const Tensor noise = ops::empty(shape, in_double ? at::kDouble : at::kFloat);
   // Flat, so that the shape may have any number of dimensions.
   const Space space(Shape{noise.numel()});
   Launch launch;
-  launch.add_map(math::kPassId<math::Copy>, space, in_double);
-  launch.add_noise(key, stream, kOnHost ? noise.data_ptr() : nullptr);
+  launch.add_map(kPasses[int(kind)], space, in_double);
+  launch.add_noise(kind, key, stream, kOnHost ? noise.data_ptr() : nullptr);
   launch.add_output(kOnHost ? Tensor() : noise.view(space.shape()));
   launch.run();
   return noise;

@@ -44,9 +44,11 @@ def test_a_signature_is_as_written(name):
     assert str(found.replace(parameters=bare, return_annotation=found.empty)) == ROWS[name][0]
 
 
-@pytest.mark.parametrize("name", [name for name in ROWS if name[0].isupper()])
+@pytest.mark.parametrize(
+    "name", [name for name in ROWS if name in tr.distributions.__all__ and name[0].isupper()]
+)
 def test_a_distribution_adds_only_what_is_listed(name):
     theirs = getattr(torch.distributions, name, torch.distributions.Distribution)
     # torch sets these on the instance, and we have them as properties.
-    inherited = public(theirs) | ({"loc", "scale"} if name == "Normal" else set())
+    inherited = public(theirs) | ({"loc", "scale"} if name in ("Normal", "Laplace") else set())
     assert public(find(name)) - inherited == set(re.findall(r"`(\w+)`", ROWS[name][1]))

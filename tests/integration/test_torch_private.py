@@ -316,6 +316,6 @@ def test_the_engine_carries_a_python_error_out_of_our_backward(native, monkeypat
 
     loc = torch.zeros(2, requires_grad=True)
     loss = tr.Normal(loc, 1.0).log_prob(torch.ones(2)).sum()
-    monkeypatch.setattr("torchreparam._ops.formulas.normal.log_prob.formula", fails)
+    monkeypatch.setattr("torchreparam._ops.formulas.normal.OPS.log_prob.formula", fails)
     with pytest.raises(KeyError, match="ours"):
         torch.autograd.grad(loss, loc, create_graph=True)

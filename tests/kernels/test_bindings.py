@@ -1,11 +1,14 @@
 """Every binding of the extension, called directly with one wrong argument, raises."""
 
+import math
 from typing import NamedTuple
 
 import pytest
 import torch
 from test_ops import DTYPES
 
+from torchreparam._ops.engine.elementwise import OPS
+from torchreparam._ops.engine.forms import EXP, LOG
 from torchreparam._ops.rows import categorical as ops
 from torchreparam._runtime import _backend
 
@@ -79,41 +82,47 @@ def arguments_of_op(count):
     return one_of([floats(ONES, torch.ones(2, 4))] * count)
 
 
-def elementwise(count):
+def forms_of(op):
+    """A form where none goes, too many, and one that is invalid in each place."""
+    plain = [None] * len(op.domains)
+    invalid = [(0, *LOG[1:]), (4, *LOG[1:]), (EXP, math.nan, 0, 1), (EXP, 1, 1, 0), LOG[:3], 1]
+    takes_none = op in {each.unformed for each in OPS}
+    wrong = [
+        [*plain[:at], form]
+        for at, domain in enumerate(op.domains.values())
+        for form in (invalid if domain.is_positive and not takes_none else [LOG])
+    ]
+    return Argument(plain, [None, 0, [*plain, None], *wrong])
+
+
+def elementwise(op):
     space = shape((2, 3), (2, 4), (1,) * 30)
-    return [arguments_of_op(count), integer(0, -1), space, DTYPE, integer(1, -1, 3), GENERATOR]
+    given = [[each] for each in KEY.wrong if each is not KEY.wrong[-1] or op.noise is not None]
+    randomness = Argument(
+        None, [*GENERATOR.wrong[:2], [], [ONES, ONES], [ONES.clone().requires_grad_()], *given]
+    )
+    return [
+        arguments_of_op(len(op.domains)),
+        forms_of(op),
+        space,
+        DTYPE,
+        integer(1, -1, 3),
+        randomness,
+    ]
 
 
-ELEMENTWISE = {
-    "normal_rsample": 2,
-    "normal_log_prob": 3,
-    "normal_rsample_and_log_prob": 2,
-    "normal_sample_and_log_prob": 2,
-    "normal_path_only": 2,
-    "normal_through_draw": 3,
-    "normal_entropy": 1,
-    "normal_kl_of_scales": 4,
-    "normal_kl_of_logs": 4,
-    "tanh_normal_rsample": 4,
-    "tanh_normal_rsample_and_log_prob": 4,
-    "tanh_normal_sample_and_log_prob": 4,
-    "tanh_normal_path_only": 4,
-    "tanh_normal_through_draw": 5,
-    "tanh_normal_own_log_prob": 5,
-    "tanh_normal_log_prob": 5,
-}
-MEMBER = one_of([integer(0, -1), shape((2, 3), (2, 4)), integer(2, -1, 1, 3)])
-BINDINGS = {name: elementwise(count) for name, count in ELEMENTWISE.items()} | {
+MEMBER = one_of([Argument([], [None, [LOG]]), shape((2, 3), (2, 4)), integer(2, -1, 1, 3)])
+BINDINGS = {op.name: elementwise(op) for op in OPS} | {
     "run_members": [
         Argument("normal_rsample_and_log_prob", [None, "", "noise", "normal_log_prob"]),
         arguments_of_op(4),
         one_of([MEMBER, MEMBER]),
         DTYPE,
-        GENERATOR,
+        Argument(None, [0, "cpu", [KEY.right], [ONES, torch.ones(4)]]),
     ],
     "all_inside": [one_of([floats(ONES)]), one_of([integer(0, -1, 4)])],
     "draw_key": [Argument([ONES], [None, ONES.sum(), [1.5], [ONES.to("meta")]]), GENERATOR],
-    "noise": [KEY, shape((2, 3)), FLAG],
+    "noise": [KEY, shape((2, 3)), FLAG, integer(0, -1, 2)],
     "philox_words": [KEY, integer(64, -64, 63, 2**62)],
     "rows_are_valid": [ROWS, FLAG],
     "score_classes": [

@@ -12,6 +12,7 @@ FUNCTIONS = {
     "exp_of_non_positive": (mpmath.exp, (-np.inf, 0), 1.5),
     "expm1": (mpmath.expm1, (-np.inf, np.inf), 4.5),
     "log": (mpmath.log, (0, np.inf), 1.5),
+    "softplus": (lambda x: mpmath.log1p(mpmath.exp(x)), (-np.inf, np.inf), 4.5),
     "sine": (lambda t: mpmath.sinpi(t / 2), (-1, 1), 3.5),
     "cosine": (lambda t: mpmath.cospi(t / 2), (-1, 1), 3.5),
     "tanh": (mpmath.tanh, (-np.inf, np.inf), 4.5),

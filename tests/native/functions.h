@@ -18,6 +18,10 @@ void for_each_function(Visit visit) {
       "expm1", -kAll, kAll, [](auto x) { return math::less_one(x, math::exp(x)); },
       [](auto x) { return std::expm1(x); });
   visit("log", 0, kAll, [](auto x) { return math::log(x); }, [](auto x) { return std::log(x); });
+  visit(
+      "softplus", -kAll, kAll,
+      [](auto x) { return math::derive_softplus(math::Derive::kFormValue, x, 0); },
+      [](auto x) { return std::max(x, decltype(x){}) + std::log1p(std::exp(-std::abs(x))); });
   visit("sine", -1, 1, [](auto t) { return math::direction(t).sine; }, sine);
   visit(
       "cosine", -1, 1, [](auto t) { return math::direction(t).cosine; },

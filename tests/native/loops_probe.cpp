@@ -82,14 +82,22 @@ double argument_for(math::Source source, bool with_specials) {
   return uniform(0.2, 0.6) + 0.5 * (source.index - 1);
 }
 
+constexpr math::Form kForms[] = {{math::Form::kPlain},
+                                 {math::Form::kLog},
+                                 {math::Form::kExp, 0.5, 0.3, 1.5},
+                                 {math::Form::kSoftplus, 1, 0.125}};
+
 enum Arrangement { kDense, kSpecial, kTransposed, kBroadcast };
 constexpr const char* kArrangements[] = {"dense", "special", "transposed", "broadcast"};
 
 template <class Pass, size_t... kInput>
-void run_map(DType dtype, Arrangement arrangement, uint32_t logs, std::index_sequence<kInput...>) {
+void run_map(DType dtype, Arrangement arrangement, const math::Form& form,
+             std::index_sequence<kInput...>) {
   constexpr int kOutputs = decltype(Pass::apply({}, ((void)kInput, 0.0)...))::kSize;
   constexpr int64_t kColumns = 53, kRows = 21;
-  Map map{math::kPassId<Pass>, {logs}, dtype == DType::kFloat64, 2, {kColumns, kRows}};
+  Map map{math::kPassId<Pass>, {}, dtype == DType::kFloat64, 2, {kColumns, kRows}};
+  map.options.formed = form.kind == math::Form::kPlain ? 0 : 0xFF;
+  map.options.numbered = form.has_numbers() ? 0xFF : 0;
   map.key = kKey;
   std::vector<Array> arrays;
   arrays.reserve(kMaxInputs + kMaxOutputs);
@@ -107,8 +115,11 @@ void run_map(DType dtype, Arrangement arrangement, uint32_t logs, std::index_seq
   for (const math::Source source : Pass::kSources) {
     Operand& operand =
         add_operand([&](int64_t) { return argument_for(source, arrangement == kSpecial); });
-    operand.derive = derivation(source.role, map.options.is_log(source.index));
-    if (source.role == math::Source::kNoise) operand = {nullptr, dtype, {}, true, {1, kColumns}};
+    map.derive(operand, source.role, form);
+    if (source.role == math::Source::kNoise) {
+      operand = {nullptr, dtype, {}, true, 0, {1, kColumns}};
+      map.noise = math::Noise(source.index);
+    }
     ++map.input_count;
   }
   for (; map.output_count < kOutputs; ++map.output_count) add_operand([](int64_t) { return 0; });
@@ -122,10 +133,10 @@ void run_map(DType dtype, Arrangement arrangement, uint32_t logs, std::index_seq
 template <class... Pass>
 void run_maps(DType dtype, math::List<Pass...>) {
   for (const Arrangement arrangement : {kDense, kSpecial, kTransposed, kBroadcast}) {
-    for (const uint32_t logs : {0u, ~0u}) {
+    for (const math::Form& form : kForms) {
       ((current_case = "pass " + std::to_string(math::kPassId<Pass>) + ", " +
-                       kArrangements[arrangement] + (logs ? ", logs" : ""),
-        run_map<Pass>(dtype, arrangement, logs,
+                       kArrangements[arrangement] + ", form " + std::to_string(form.kind),
+        run_map<Pass>(dtype, arrangement, form,
                       std::make_index_sequence<std::size(Pass::kSources)>())),
        ...);
     }

@@ -12,11 +12,6 @@ from torch.overrides import is_tensor_like
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
-def gradients_are_off() -> bool:
-    """Never while tracing: a trace may be trained later, and its check reruns under `no_grad`."""
-    return not torch.is_grad_enabled() and not torch.jit.is_tracing()
-
-
 def as_tensors(dtype: torch.dtype | None = None, /, **arguments: Tensor | float) -> list[Tensor]:
     """Tensors as they are, and numbers on the first tensor's device, by default in its dtype."""
     tensors = {name: value for name, value in arguments.items() if is_tensor_like(value)}

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchreparam._frame.arguments import gradients_are_off
-from torchreparam._ops.engine.saving import copy_of, is_borrowed, is_recorded
+from torchreparam._ops.engine.saving import copy_of, gradients_are_off, is_borrowed, is_recorded
 
 # Up to this many elements, a copy takes about as long as the rest of building a distribution.
 _FEW = 2**16
@@ -73,6 +72,6 @@ def yield_to_module(cls: Any, *names: str) -> None:
         if name in names and isinstance(value, torch.nn.Parameter | torch.nn.Buffer):
             with contextlib.suppress(AttributeError):
                 object.__delattr__(self, name)
-        inherited(self, name, value)
+        (object.__setattr__ if name in cls._unregistered else inherited)(self, name, value)
 
     cls.__setattr__ = __setattr__

@@ -6,12 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from torchreparam._frame.sobol import sobol_normals
 from torchreparam._ops.engine.devices import together
 from torchreparam._ops.engine.distributed import agreed, is_distributed
+from torchreparam._ops.engine.gates import is_tracked
 from torchreparam._ops.engine.generator import check_generator
-from torchreparam._ops.engine.noise import standard_normals
+from torchreparam._ops.engine.noise import drawn_noise
+
+Noise = Tensor | str | None
 
 _CHOICES = 'noise must be a Tensor, "antithetic", "sobol" or None'
 
@@ -50,8 +54,17 @@ def chosen_noise(
     return make(count, draws, dtype, parameters, generator)
 
 
+def has_derivative(noise: Noise) -> bool:
+    """Whether it is a tensor with a gradient or a tangent, in any enclosing transform."""
+    if not isinstance(noise, Tensor):
+        return False
+    if torch.compiler.is_compiling():
+        return noise.requires_grad
+    return is_tracked(noise) or forward_ad.unpack_dual(noise).tangent is not None
+
+
 def _leader(parameters: Sequence[Tensor]) -> Any:
-    """The parameter whose mesh or device the noise takes, as in `standard_normals`."""
+    """The parameter whose mesh or device the noise takes, as in `drawn_noise`."""
     placed = next((each for each in parameters if not each.is_cpu), parameters[0])
     return next((each for each in parameters if is_distributed(each)), placed)
 
@@ -95,7 +108,7 @@ def _antithetic(
         raise ValueError(
             f'noise="antithetic" draws in pairs, but sample_shape starts with {count}: make it even'
         )
-    halves = standard_normals([(count // 2, *draw) for draw in draws], dtype, parameters, generator)
+    halves = drawn_noise([(count // 2, *draw) for draw in draws], dtype, parameters, generator)
     return [torch.cat([half, -half]) for half in halves]
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from torchreparam._frame.holding import is_learned
+from torchreparam._ops.engine.forms import Forms
 from torchreparam._ops.engine.saving import is_recorded
 from torchreparam._runtime._torch_private import (
     has_storage,
@@ -37,10 +38,10 @@ class Origin(NamedTuple):
     storage: weakref.ref[Any]
     maker: weakref.ref[Any]
     draw: weakref.ref[Tensor]
-    #: The key of the kernels' noise, or plain torch's noise itself.
+    #: The key of the kernels' noise, or the noise itself.
     randomness: Tensor
-    #: The op's `logs`, and its arguments without their graphs.
-    logs: int
+    #: The op's forms, and its arguments without their graphs.
+    forms: Forms
     arguments: Sequence[Tensor]
     #: The draw's shape, strides and dtype, and then the versions of the draw and the arguments.
     marks: Sequence[Any]
@@ -58,8 +59,10 @@ def can_remember(*tensors: Tensor) -> bool:
 
 
 def remember(
-    draw: Tensor, maker: object, randomness: Tensor, logs: int, arguments: Sequence[Tensor]
+    draw: Tensor, maker: object, randomness: Tensor, forms: Forms, arguments: Sequence[Tensor]
 ) -> None:
+    if draw.numel() == 0:
+        return
     address, origins = draw.data_ptr(), _origins
 
     def forget(_: object) -> None:
@@ -71,7 +74,7 @@ def remember(
         weakref.ref(maker, forget),
         weakref.ref(draw),
         randomness,
-        logs,
+        forms,
         kept,
         _marks(draw, kept),
         [each.requires_grad for each in arguments] if draw.requires_grad else [],
@@ -92,11 +95,11 @@ def made_for(owner: object, distribution: Any) -> Any:
 
 
 def origin_of(
-    value: Tensor, maker: object, logs: int, arguments: Sequence[Tensor]
+    value: Tensor, maker: object, forms: Forms, arguments: Sequence[Tensor]
 ) -> Origin | None:
     """The record of a value that `maker` drew, by all that can be told without a look at values."""
     origin = _origins.get(value.data_ptr()) if has_storage(value) else None
-    if origin is None or origin.maker() is not maker or logs != origin.logs:
+    if origin is None or origin.maker() is not maker or forms != origin.forms:
         return None
     if value.requires_grad and torch.is_grad_enabled():
         # Outside a rerun, an alias that needs a gradient is a variable of the caller's own.

@@ -35,6 +35,17 @@ def restore(distribution: Distribution, name: str, state: Mapping[str, Any]) -> 
     vars(distribution).update(state["attributes"])
 
 
+def upgrade_after_loading(cls: Any) -> None:
+    """Has a class whose `__setstate__` is not ours call `_upgrade` all the same."""
+    theirs = cls.__setstate__
+
+    def __setstate__(self: Any, state: Any) -> None:
+        theirs(self, state)
+        self._upgrade()
+
+    cls.__setstate__ = __setstate__
+
+
 def check_format(name: str, state: Mapping[str, Any], readable: int) -> None:
     if state.get("format") != readable:
         raise ValueError(

@@ -9,24 +9,33 @@ from torch import Tensor
 from torch.distributions import Distribution, Transform
 
 from torchreparam._frame.arguments import broadcastable
+from torchreparam._frame.noise import Noise
 from torchreparam._frame.own_draws import is_remembered
 from torchreparam._frame.seeding import seeded_from
 from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.distributed import is_distributed
-from torchreparam._ops.formulas.normal import displacement
+from torchreparam._ops.formulas.elementary import displacement
 
 
 def draw(
-    distribution: Any, method: str, sample_shape: Sequence[int], generator: torch.Generator | None
+    distribution: Any,
+    method: str,
+    sample_shape: Sequence[int],
+    generator: torch.Generator | None,
+    noise: Noise,
 ) -> Any:
     """Calls a sampling method, which may have been written for torch and take no `generator`."""
-    function = getattr(distribution, method)
+    function, options = getattr(distribution, method), {}
+    if noise is not None:
+        if not _takes(function, "noise"):
+            raise TypeError(f"the {method} of {type(distribution).__name__} takes no noise=")
+        options["noise"] = noise
     if generator is None:
-        return function(sample_shape)
+        return function(sample_shape, **options)
     if _takes(function, "generator"):
-        return function(sample_shape, generator=generator)
+        return function(sample_shape, generator=generator, **options)
     with seeded_from(generator, distribution):
-        return function(sample_shape)
+        return function(sample_shape, **options)
 
 
 def draw_and_score(
@@ -34,6 +43,7 @@ def draw_and_score(
     method: str,
     sample_shape: Sequence[int],
     generator: torch.Generator | None,
+    noise: Noise,
     path_only: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`sample` or `rsample` with its log-prob: by the fused method, if the distribution has one."""
@@ -41,9 +51,11 @@ def draw_and_score(
     options: dict[str, Any] = {"path_only": True} if path_only else {}
     if generator is not None:
         options["generator"] = generator
+    if noise is not None:
+        options["noise"] = noise
     if fused is not None and all(_takes(fused, name) for name in options):
         return fused(sample_shape, **options)
-    return draw_then_score(distribution, method, sample_shape, generator, path_only)
+    return draw_then_score(distribution, method, sample_shape, generator, noise, path_only)
 
 
 def draw_then_score(
@@ -51,10 +63,11 @@ def draw_then_score(
     method: str,
     sample_shape: Sequence[int],
     generator: torch.Generator | None,
+    noise: Noise = None,
     path_only: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The same from two calls, so that an override of either counts."""
-    value = draw(distribution, method, sample_shape, generator)
+    value = draw(distribution, method, sample_shape, generator, noise)
     if not path_only:
         return value, distribution.log_prob(value)
     frozen = _detached(distribution)
@@ -75,6 +88,20 @@ def draw_then_score(
     by_value = frozen.log_prob(torch.where(by_event, value, value.detach()))
     shift = displacement(by_value) - displacement(rounded)
     return value, log_prob.detach() + torch.where(is_sound, shift, displacement(log_prob))
+
+
+def distribution_of(name: Any, given: Any) -> Distribution:
+    is_module = isinstance(given, torch.nn.Module) and not isinstance(given, Distribution)
+    # One of our modules has `_live`, which takes no snapshot.
+    distribution = (
+        (given._live() if hasattr(type(given), "_live") else given()) if is_module else given
+    )
+    if not isinstance(distribution, Distribution):
+        raise TypeError(
+            f"{name!r} must be a distribution, or a module that returns one, "
+            f"but gave {type(distribution).__name__}"
+        )
+    return distribution
 
 
 def validate_value(distribution: Distribution, value: Tensor, check: Callable[..., None]) -> None:

@@ -1,6 +1,5 @@
 """The self-check of the noise, of validation, and of every elementwise op."""
 
-import inspect
 import math
 from collections.abc import Sequence
 
@@ -9,7 +8,8 @@ from torch import Tensor
 
 from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.elementwise import OPS, Op
-from torchreparam._ops.formulas import normal
+from torchreparam._ops.engine.forms import EXP, LOG, SOFTPLUS, Form
+from torchreparam._ops.formulas.normal import OPS as normal
 from torchreparam._self_check import stream
 from torchreparam._self_check.compare import Bench, require, require_close
 
@@ -22,27 +22,26 @@ _CASES = [
     (torch.float32, (1000, 17), (17,), 1),
     (torch.float64, (400, 22), (22,), 1),
 ]
-# Of an argument, by its name in the formula.
-_RANGES = {"low": (-2.0, -1.0), "high": (1.0, 2.0), "scale": (0.4, 0.8), "log_scale": (-1.0, -0.5)}
-# No noise can then saturate a float16 draw, which would send its gradient another way.
-_NARROW = {**_RANGES, "scale": (0.25, 0.35), "log_scale": (-1.35, -1.05)}
+# That of every positive argument, in each case. The clamp cuts off some of a scale's usual range.
+_FORMS = [(EXP, 0.5, -2.6, math.inf), LOG, None, (SOFTPLUS, 1.0, 0.125, math.inf), LOG]
 
 
 def check(bench: Bench) -> None:
     key = bench.integers((4,), 2**32)
     for dtype in torch.float32, torch.float64:
         wide = dtype == torch.float64
-        found = bench.kernels.noise(key.to(bench.device), [3001], wide)
-        require_close(f"noise in {dtype}", found, stream.noise(key, 3001, wide), dtype)
+        for kind, exact in enumerate(stream.KINDS):
+            found = bench.kernels.noise(key.to(bench.device), [3001], wide, kind)
+            require_close(f"noise in {dtype}", found, exact(key, 3001, wide), dtype)
         _check_domains(bench, dtype)
     _check_scalars(bench)
     _check_members(bench)
+    unformed = {op.unformed for op in OPS}
     for op in OPS:
-        for index, (dtype, shape, odd_shape, event_dims) in enumerate(_CASES):
-            as_logs = op.name.endswith("of_logs") or (
-                index % 2 == 1 and not op.name.endswith("of_scales")
+        for form, (dtype, shape, odd_shape, event_dims) in zip(_FORMS, _CASES, strict=True):
+            _check_op(
+                bench, op, None if op in unformed else form, dtype, (shape, odd_shape), event_dims
             )
-            _check_op(bench, op, as_logs, dtype, (shape, odd_shape), event_dims)
 
 
 def _check_domains(bench: Bench, dtype: torch.dtype) -> None:
@@ -61,9 +60,9 @@ def _check_scalars(bench: Bench) -> None:
         bench.compare(
             "a log-prob under scalars",
             lambda x: bench.kernels.normal_log_prob(
-                [x, loc, scale.to(bench.device)], 0, (), x.dtype, 0, None
+                [x, loc, scale.to(bench.device)], (), (), x.dtype, 0, None
             ),
-            lambda x: normal.log_prob.plain(0, x.shape, x.dtype, 0, None, x, loc, scale),
+            lambda x: normal.log_prob.plain((), x.shape, x.dtype, 0, None, x, loc, scale),
             bench.uniform(shape, -1, 1, torch.float32),
         )
 
@@ -72,9 +71,10 @@ def _check_members(bench: Bench) -> None:
     """More than one launch holds, each with a stream of its own."""
     shapes = [(3, 1 + 40 * index) for index in range(13)]
     op = normal.rsample_and_log_prob
+    assert op is not None
 
     def ours(*given: Tensor) -> Sequence[Tensor]:
-        members = [(0, shape, 1) for shape in shapes]
+        members = [((), shape, 1) for shape in shapes]
         return bench.kernels.run_members(op.name, given, members, torch.float32, bench.seeded())
 
     def formula(*given: Tensor) -> Sequence[Tensor]:
@@ -82,7 +82,7 @@ def _check_members(bench: Bench) -> None:
         for index, shape in enumerate(shapes):
             noise = stream.noise(key, math.prod(shape), False, index).view(shape)
             found.append(
-                op.plain(0, shape, noise.dtype, 1, noise, *given[2 * index : 2 * index + 2])
+                op.plain((), shape, noise.dtype, 1, noise, *given[2 * index : 2 * index + 2])
             )
         values, log_probs = zip(*found, strict=True)
         return [*values, torch.stack(log_probs).sum(0)]
@@ -96,31 +96,29 @@ def _check_members(bench: Bench) -> None:
 def _check_op(
     bench: Bench,
     op: Op,
-    as_logs: bool,
+    form: Form | None,
     dtype: torch.dtype,
     shapes: tuple[Sequence[int], Sequence[int]],
     event_dims: int,
 ) -> None:
     shape = shapes[0]
-    logs = sum(1 << position for position in op.spreads) if as_logs else 0
-    arguments, ranges = [], _NARROW if op.routed else _RANGES
-    for position, name in enumerate(inspect.getfullargspec(op.formula).args[op.draws :]):
-        if position in op.spreads:
-            name = "log_scale" if as_logs else "scale"
-        arguments.append(bench.uniform(shapes[position % 2], *ranges.get(name, (-0.5, 0.5)), dtype))
-
+    forms = [form if domain.is_positive else None for domain in op.domains.values()]
+    arguments = []
+    for position, domain in enumerate(op.domains.values()):
+        low, high = (_raw(each, forms[position]) for each in domain.usual)
+        arguments.append(bench.uniform(shapes[position % 2], low, high, dtype))
     noise = None
-    if op.draws:
-        noise = stream.noise(bench.seeded_key(), math.prod(shape), dtype == torch.float64).view(
-            shape
-        )
+    if op.noise is not None:
+        noise = stream.KINDS[op.noise](
+            bench.seeded_key(), math.prod(shape), dtype == torch.float64
+        ).view(shape)
     kernel = getattr(bench.kernels, op.name)
 
     def ours(*given: Tensor) -> Sequence[Tensor]:
-        return kernel(given, logs, shape, dtype, event_dims, bench.seeded())
+        return kernel(given, forms, shape, dtype, event_dims, bench.seeded())
 
     def formula(*given: Tensor) -> Sequence[Tensor]:
-        return op.plain(logs, shape, torch.float64, event_dims, noise, *given)
+        return op.plain(forms, shape, torch.float64, event_dims, noise, *given)
 
     # With a sequel, the outputs' gradients meet at the draw and are rounded there. One at a time,
     # they can't cancel.
@@ -131,3 +129,11 @@ def _check_op(
             lambda *given, part=part: formula(*given)[part],
             *arguments,
         )
+
+
+def _raw(value: float, form: Form | None) -> float:
+    """What makes this value, but for a clamp."""
+    if form is None:
+        return value
+    kind, factor, floor, _ = form
+    return math.log(math.expm1(value - floor)) if kind == SOFTPLUS else math.log(value) / factor

@@ -53,5 +53,19 @@ def noise(key: Tensor, count: int, in_double: bool, stream: int = 0) -> Tensor:
     return torch.stack([each.view(-1, 16) for each in draws], 1).flatten()[:count]
 
 
+def signed_uniforms(key: Tensor, count: int, in_double: bool) -> Tensor:
+    words = _philox(key, -(-count // (32 if in_double else 64)) * 16, 0)
+    draws = []
+    for j in range(0, 4, 2 if in_double else 1):
+        fraction = (words[j + 1].double() + 0.5) / 2**32 if in_double else 0.5
+        size = ((words[j] & 0x7FFFFFFF).double() + fraction) / 2**31
+        draws.append((size if in_double else size.float().double()) * (1 - 2 * (words[j] >> 31)))
+    return torch.stack([each.view(-1, 16) for each in draws], 1).flatten()[:count]
+
+
+#: By the kind of noise.
+KINDS = (noise, signed_uniforms)
+
+
 def _signed(word: Tensor) -> Tensor:
     return (word - (word >> 31 << 32)).double()

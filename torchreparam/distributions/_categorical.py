@@ -1,12 +1,11 @@
-"""The Categorical distribution, and `torch.multinomial` with log-probs."""
+"""The Categorical distribution, and its KL."""
 
-import operator
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
 from torch.overrides import is_tensor_like
 
 from torchreparam._frame import pickling
@@ -17,19 +16,22 @@ from torchreparam._frame.arguments import (
     common_shape,
     floating,
 )
-from torchreparam._frame.holding import held_rows, yield_to_module
+from torchreparam._frame.family import EMPTY, Family
+from torchreparam._frame.holding import held_rows
+from torchreparam._frame.kl import register
 from torchreparam._frame.lacking import Lacking
-from torchreparam._frame.protocol import blank, validate_value
+from torchreparam._frame.protocol import blank, draw_then_score
 from torchreparam._frame.row_attributes import RowAttributes
-from torchreparam._ops.engine.generator import source
 from torchreparam._ops.rows import categorical as ops
+from torchreparam._ops.rows import categorical_kl
 from torchreparam._ops.rows.row import Rows
 
 _TorchCategorical = torch.distributions.Categorical
-_EMPTY = torch.Size()
 
 
-class Categorical(RowAttributes, _TorchCategorical, Lacking):
+class Categorical(
+    RowAttributes, Family, _TorchCategorical, Lacking, parameters=("logits", "probs")
+):
     """A drop-in for `torch.distributions.Categorical` that makes no normalised copy.
 
     log p(k) = logits[k] - logsumexp(logits), or log(probs[k] / sum(probs))
@@ -44,9 +46,6 @@ class Categorical(RowAttributes, _TorchCategorical, Lacking):
     (tensor([-1.0986, -1.0986, -1.0986, -1.0986]), True)
     """
 
-    # A subclass has its own `logits` or `probs`, or its own constraints.
-    _own_logits = _own_probs = _own_constraints = False
-
     def __init__(
         self,
         probs: Tensor | None = None,
@@ -58,32 +57,13 @@ class Categorical(RowAttributes, _TorchCategorical, Lacking):
         rows = as_rows("probs", probs, False) if logits is None else as_rows("logits", logits, True)
         rows = Rows(held_rows(rows.tensor), rows.is_logits)
         self._hold(rows, public=False)
-        self._batch_shape, self._event_shape = rows.tensor.shape[:-1], _EMPTY
-        if self._own_logits or self._own_probs:
-            for name in ("logits", "probs"):
+        self._batch_shape, self._event_shape = rows.tensor.shape[:-1], EMPTY
+        if self._own_parameters:
+            for name in self._names:
                 self.__dict__.pop(name, None)  # where a subclass's lazy property left it
-            if self._own_logits if rows.is_logits else self._own_probs:
+            if rows.name in self._own_parameters:
                 setattr(self, rows.name, self._read(rows.is_logits))
-        if validate_args is not None:
-            self._validate_args = validate_args
-        if self._validate_args and not rows.are_valid():
-            constraint = _TorchCategorical.arg_constraints[rows.name]
-            raise ValueError(
-                f"Expected parameter {rows.name} (Tensor of shape {tuple(rows.tensor.shape)}) of "
-                f"distribution {self!r} to satisfy the constraint {constraint!r}, but found "
-                "invalid values: a row with no mass, or with NaN, +inf or a negative weight"
-            )
-        if self._own_constraints:
-            Distribution.__init__(self, self._batch_shape, validate_args=validate_args)
-        else:
-            super(Distribution, self).__init__()
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        cls._own_logits = cls.logits is not Categorical.logits
-        cls._own_probs = cls.probs is not Categorical.probs
-        cls._own_constraints = cls.arg_constraints is not Categorical.arg_constraints
-        yield_to_module(cls, "logits", "probs")
+        self._start(self._batch_shape, EMPTY, validate_args)
 
     @property  # type: ignore[override]
     def logits(self) -> Tensor:
@@ -129,24 +109,20 @@ class Categorical(RowAttributes, _TorchCategorical, Lacking):
         for name in ("logits", "probs"):
             if name in self.__dict__:  # a subclass's lazy property
                 setattr(new, name, self.__dict__[name].expand(wide.shape))
-        Distribution.__init__(new, wide.shape[:-1], validate_args=False)
-        new._validate_args = self._validate_args
-        return new
+        return self._expanded(new, wide.shape[:-1])
 
     def sample(
-        self, sample_shape: Sequence[int] = _EMPTY, *, generator: torch.Generator | None = None
+        self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
     ) -> Tensor:
         """Class indices, in int64."""
         return self._draw(0, sample_shape, generator)[0]
 
     def sample_and_log_prob(
-        self, sample_shape: Sequence[int] = _EMPTY, *, generator: torch.Generator | None = None
+        self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
     ) -> tuple[Tensor, Tensor]:
         """Class indices, and their log-probs, which carry the score-function gradient."""
-        cls = type(self)
-        if cls.sample is not Categorical.sample or cls.log_prob is not Categorical.log_prob:
-            index = self.sample(sample_shape, **source(generator))
-            return index, self.log_prob(index)
+        if self._overrides("sample", "log_prob"):
+            return draw_then_score(self, "sample", sample_shape, generator)
         index, log_prob = self._draw(ops.LOG_PROB, sample_shape, generator)
         return index, log_prob
 
@@ -159,14 +135,10 @@ class Categorical(RowAttributes, _TorchCategorical, Lacking):
 
     def log_prob_and_entropy(self, value: Tensor) -> tuple[Tensor, Tensor]:
         """Both from one pass over the parameter, and with one backward pass."""
-        cls = type(self)
-        if cls.log_prob is not Categorical.log_prob or cls.entropy is not Categorical.entropy:
+        if self._overrides("log_prob", "entropy"):
             return self.log_prob(value), self.entropy()
         log_prob, entropy = self._score(ops.LOG_PROB | ops.ENTROPY, value)
         return log_prob, self._to_batch(entropy)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._rows.name}: {self.param_shape})"
 
     def __getstate__(self) -> dict[str, Any]:
         own = (*self._STATE, "_event_shape")
@@ -176,14 +148,24 @@ class Categorical(RowAttributes, _TorchCategorical, Lacking):
         pickling.restore(self, "Categorical", state)
         is_logits = "logits" in state
         self._hold(Rows(state["logits" if is_logits else "probs"], is_logits), state["normalized"])
-        self._event_shape = _EMPTY
+        self._event_shape = EMPTY
 
     def _saved_rows(self) -> dict[str, Any]:
         rows = self._stored()
         return {rows.name: rows.tensor, "normalized": self._public}
 
-    def _validate_sample(self, value: Tensor) -> None:
-        validate_value(self, value, super()._validate_sample)
+    def _shown(self) -> dict[str, object]:
+        return {self._rows.name: self.param_shape}
+
+    def _validate_parameters(self) -> None:
+        rows = self._rows
+        if not rows.are_valid():
+            constraint = _TorchCategorical.arg_constraints[rows.name]
+            raise ValueError(
+                f"Expected parameter {rows.name} (Tensor of shape {tuple(rows.tensor.shape)}) of "
+                f"distribution {self!r} to satisfy the constraint {constraint!r}, but found "
+                "invalid values: a row with no mass, or with NaN, +inf or a negative weight"
+            )
 
     def _new(self, *args: Any, **kwargs: Any) -> Tensor:
         return self._stored().tensor.new(*args, **kwargs)
@@ -196,9 +178,11 @@ class Categorical(RowAttributes, _TorchCategorical, Lacking):
 
     def _held(self) -> Rows:
         """What the methods compute from. Its batch shape broadcasts to the distribution's."""
-        if self._own_logits:
-            return Rows(self.logits, True)
-        return Rows(self.probs, False) if self._own_probs else self._stored()
+        if not self._own_parameters:
+            return self._stored()
+        return (
+            Rows(self.logits, True) if "logits" in self._own_parameters else Rows(self.probs, False)
+        )
 
     def _to_batch(self, result: Tensor) -> Tensor:
         if result.shape == self._batch_shape:
@@ -238,50 +222,35 @@ class Categorical(RowAttributes, _TorchCategorical, Lacking):
         return [log_prob, *(each.reshape(batch) for each in entropy)]
 
 
-class MultinomialDraw(NamedTuple):
-    indices: Tensor
-    log_prob: Tensor
-
-
-def multinomial(
-    input: Tensor | None = None,
-    num_samples: int = 1,
-    replacement: bool = False,
-    *,
-    logits: Tensor | None = None,
-    generator: torch.Generator | None = None,
-) -> MultinomialDraw:
-    """`torch.multinomial`, with the log-probs through which a loss can train the weights.
-
-    Give weights, which need not sum to 1, or `logits`, of shape `(*batch, classes)`. Both results
-    have shape `(*batch, num_samples)`. Without replacement, each log-prob is conditional on the
-    draws before it, so their sum is the log-prob of the ordered sample.
-
-    >>> indices, log_prob = multinomial(torch.tensor([2.0, 0.0, 2.0]), 2)
-    >>> sorted(indices.tolist()), log_prob.exp()
-    ([0, 2], tensor([0.5000, 1.0000]))
-    """
-    if (input is None) == (logits is None):
-        raise ValueError("Either `input` or `logits` must be specified, but not both.")
-    rows = as_rows("input", input, False) if logits is None else as_rows("logits", logits, True)
-    if not isinstance(num_samples, int | torch.SymInt):
-        try:
-            num_samples = operator.index(num_samples)
-        except TypeError:
-            raise TypeError(f"num_samples must be an integer, not {num_samples!r}") from None
-    if not isinstance(replacement, bool):
-        raise TypeError(f"replacement must be True or False, not {replacement!r}")
-    classes = rows.tensor.shape[-1]
-    if num_samples <= 0:
-        raise RuntimeError(f"num_samples must be at least 1, but got {num_samples}")
-    if num_samples > classes and not replacement:
+def _kl_categorical(p: _TorchCategorical, q: _TorchCategorical) -> Tensor:
+    """Σ p(k) (log p(k) - log q(k)), over the classes that are not masked in p."""
+    p_rows, q_rows = _rows_of(p), _rows_of(q)
+    p_classes, q_classes = p_rows.tensor.shape[-1], q_rows.tensor.shape[-1]
+    if p_classes != q_classes:
         raise RuntimeError(
-            f"can't draw num_samples={num_samples} of {classes} classes without replacement"
+            f"p and q must have the same number of classes, but have {p_classes} and {q_classes}"
         )
-    is_distinct = num_samples > 1 and not replacement
-    request = ops.LOG_PROB | ops.DRAWS_LAST | (ops.DISTINCT if is_distinct else 0)
-    shape = (*rows.tensor.shape[:-1], num_samples)
-    return MultinomialDraw(*ops.draw(rows, request, shape, generator))
+    check_same_device(p=p_rows.tensor, q=q_rows.tensor)
+    shape = common_shape(p=p.batch_shape, q=q.batch_shape)
+    kl = categorical_kl.kl(p_rows, q_rows)
+    return kl if kl.shape == shape else kl.expand(shape).clone()
+
+
+def _rows_of(distribution: _TorchCategorical) -> Rows:
+    if isinstance(distribution, Categorical):
+        distribution._bypass(uses_probs=True)
+        return distribution._held()
+    made: dict[str, Any] = distribution.__dict__
+    if "probs" in made and made["probs"] is made.get("_param"):
+        return Rows(distribution.probs, False)
+    logits = distribution.logits
+    if "probs" in made and logits._base is not None:
+        # torch's `expand` forgets which one was given, and logits made from probs hide the zeros.
+        logits = logits.masked_fill(made["probs"] == 0, -math.inf)
+    return Rows(logits, True)
+
+
+register(Categorical, _TorchCategorical, _kl_categorical)
 
 
 def as_parameter(name: str, tensor: Any) -> Tensor:

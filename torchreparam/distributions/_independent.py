@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from torchreparam._frame.fused import EMPTY, fuses
+from torchreparam._frame.elementwise import fuses
+from torchreparam._frame.family import EMPTY
+from torchreparam._frame.kl import FAMILY_OF, divergence, fused_kl, register
 from torchreparam._frame.lacking import Lacking, advising
+from torchreparam._frame.noise import Noise
 from torchreparam._frame.protocol import (
     blank,
     draw,
@@ -17,7 +20,6 @@ from torchreparam._frame.protocol import (
     overrides,
     sum_events,
 )
-from torchreparam.distributions._normal import Normal
 
 _TorchIndependent = torch.distributions.Independent
 
@@ -29,8 +31,9 @@ def _of_base(name: str) -> Any:
 class Independent(_TorchIndependent, Lacking):
     """A drop-in for `torch.distributions.Independent`.
 
-    Over a `Normal` or a `TanhNormal`, log-probs, entropies and KLs are summed inside the kernel, so
-    the unsummed tensor never exists. It forwards `generator=` and the `*_and_log_prob` methods.
+    Over an elementwise family of ours, log-probs, entropies and KLs are summed inside the kernel,
+    so the unsummed tensor never exists. It forwards `generator=`, `noise=` and the
+    `*_and_log_prob` methods.
 
     >>> q = Independent(Normal(torch.zeros(8, 3), 1.0), 1)
     >>> value, log_prob = q.rsample_and_log_prob((5,))
@@ -71,21 +74,33 @@ class Independent(_TorchIndependent, Lacking):
         return super().expand(batch_shape, blank(self, Independent, _instance))
 
     def sample(
-        self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
+        self,
+        sample_shape: Sequence[int] = EMPTY,
+        *,
+        generator: torch.Generator | None = None,
+        noise: Noise = None,
     ) -> Tensor:
-        return draw(self.base_dist, "sample", sample_shape, generator)
+        return draw(self.base_dist, "sample", sample_shape, generator, noise)
 
     def rsample(
-        self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
+        self,
+        sample_shape: Sequence[int] = EMPTY,
+        *,
+        generator: torch.Generator | None = None,
+        noise: Noise = None,
     ) -> Tensor:
         base = self.base_dist
-        return advising(base, "rsample", draw, base, "rsample", sample_shape, generator)
+        return advising(base, "rsample", draw, base, "rsample", sample_shape, generator, noise)
 
     def sample_and_log_prob(
-        self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
+        self,
+        sample_shape: Sequence[int] = EMPTY,
+        *,
+        generator: torch.Generator | None = None,
+        noise: Noise = None,
     ) -> tuple[Tensor, Tensor]:
         """A constant draw, and its log-prob, which carries the score-function gradient."""
-        return self._draw_and_score("sample", sample_shape, generator, False)
+        return self._draw_and_score("sample", sample_shape, generator, noise, False)
 
     def rsample_and_log_prob(
         self,
@@ -93,9 +108,10 @@ class Independent(_TorchIndependent, Lacking):
         *,
         generator: torch.Generator | None = None,
         path_only: bool = False,
+        noise: Noise = None,
     ) -> tuple[Tensor, Tensor]:
         """`rsample` and its log-prob. `path_only` is as for `Normal`."""
-        return self._draw_and_score("rsample", sample_shape, generator, path_only)
+        return self._draw_and_score("rsample", sample_shape, generator, noise, path_only)
 
     def log_prob(self, value: Tensor) -> Tensor:
         base, dims = unwrapped(self, "log_prob")
@@ -105,7 +121,7 @@ class Independent(_TorchIndependent, Lacking):
 
     def entropy(self) -> Tensor:
         base, dims = unwrapped(self, "entropy")
-        if isinstance(base, Normal) and fuses(base, "entropy"):
+        if fuses(base, "entropy") and base._ops.entropy is not None:
             return base._entropy(dims)
         return sum_events(advising(base, "entropy", base.entropy), dims)
 
@@ -114,14 +130,19 @@ class Independent(_TorchIndependent, Lacking):
         method: str,
         sample_shape: Sequence[int],
         generator: torch.Generator | None,
+        noise: Noise,
         path_only: bool,
     ) -> tuple[Tensor, Tensor]:
         if overrides(self, Independent, method, "log_prob"):
-            return draw_then_score(self, method, sample_shape, generator, path_only)
+            return draw_then_score(self, method, sample_shape, generator, noise, path_only)
         base, dims = unwrapped(self, method, "log_prob")
-        if fuses(base, method, "log_prob", f"{method}_and_log_prob"):
-            return base._draw_and_score(method, sample_shape, generator, path_only, dims)
-        arguments = base, method, sample_shape, generator, path_only
+        op = fuses(base, f"{method}_and_log_prob") and base._fused_op(method, path_only, noise)
+        if op:
+            value, log_prob = base._draw(
+                op, sample_shape, generator, noise, dims, method == "sample"
+            )
+            return value, log_prob
+        arguments = base, method, sample_shape, generator, noise, path_only
         value, log_prob = advising(base, f"{method}_and_log_prob", draw_and_score, *arguments)
         return value, sum_events(log_prob, dims)
 
@@ -134,3 +155,18 @@ def unwrapped(independent: Any, *methods: str) -> tuple[Any, int]:
     ):
         base, dims = base.base_dist, dims + base.reinterpreted_batch_ndims
     return base, dims
+
+
+def independent_kl(p: _TorchIndependent, q: _TorchIndependent) -> Tensor:
+    (p_base, dims), (q_base, q_dims) = unwrapped(p), unwrapped(q)
+    if dims != q_dims:
+        raise NotImplementedError(
+            f"p and q must sum as many event dimensions, but they sum {dims} and {q_dims}"
+        )
+    family = FAMILY_OF.get(type(p_base))
+    if family is not None and family is FAMILY_OF.get(type(q_base)):
+        return fused_kl(family, p_base, q_base, dims)
+    return sum_events(divergence(p_base, q_base), dims)
+
+
+register(Independent, _TorchIndependent, independent_kl)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
 from torch.overrides import is_tensor_like
 
 from torchreparam._frame import pickling
@@ -17,10 +16,10 @@ from torchreparam._frame.arguments import (
     common_shape,
     result_dtype,
 )
+from torchreparam._frame.family import EMPTY, Family
 from torchreparam._frame.lacking import Lacking
-from torchreparam._frame.protocol import blank, validate_value
+from torchreparam._frame.protocol import blank, draw_then_score
 from torchreparam._ops.engine.devices import density_dtype
-from torchreparam._ops.engine.generator import source
 from torchreparam._ops.engine.left_out import by_row
 from torchreparam._ops.engine.validate import holds, require
 from torchreparam._ops.rows import counts as ops
@@ -28,11 +27,10 @@ from torchreparam._ops.rows.row import Rows
 from torchreparam.distributions._categorical import Categorical, rows_for
 
 _TorchMultinomial = torch.distributions.Multinomial
-_EMPTY = torch.Size()
 _BAD_TOTAL = "total_count must be a whole number from 0 to 2**53"
 
 
-class Multinomial(_TorchMultinomial, Lacking):
+class Multinomial(Family, _TorchMultinomial, Lacking, parameters=("logits", "probs")):
     """A drop-in for `torch.distributions.Multinomial`, whose time does not grow with the count.
 
     log p(counts) = log n! + Σ (counts[k] log probs[k] - log counts[k]!), with n = Σ counts[k]
@@ -70,16 +68,7 @@ class Multinomial(_TorchMultinomial, Lacking):
                 f"total_count must be an integer or a Tensor, not {type(total_count).__name__}"
             )
         self.total_count, self._categorical = total_count, categorical
-        self._batch_shape = categorical.batch_shape
-        self._event_shape = torch.Size((categorical._num_events,))
-        if validate_args is not None:
-            self._validate_args = validate_args
-        if self._validate_args and not self._has_valid_total():
-            raise ValueError(f"{_BAD_TOTAL}, but got {total_count}")
-        if type(self).arg_constraints is not Multinomial.arg_constraints:
-            Distribution.__init__(self, self._batch_shape, self._event_shape, validate_args)
-        else:
-            super(Distribution, self).__init__()
+        self._start(categorical.batch_shape, torch.Size((categorical._num_events,)), validate_args)
 
     @property
     def mean(self) -> Tensor:
@@ -94,25 +83,21 @@ class Multinomial(_TorchMultinomial, Lacking):
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Multinomial":
         new = blank(self, Multinomial, _instance)
         new.total_count, new._categorical = self.total_count, self._categorical.expand(batch_shape)
-        Distribution.__init__(new, new._categorical.batch_shape, self._event_shape, False)
-        new._validate_args = self._validate_args
-        return new
+        return self._expanded(new, new._categorical.batch_shape, self._event_shape)
 
     def sample(
-        self, sample_shape: Sequence[int] = _EMPTY, *, generator: torch.Generator | None = None
+        self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
     ) -> Tensor:
         rows = self._held()
         return self._draw(rows, sample_shape, generator).to(rows.tensor.dtype)
 
     def sample_and_log_prob(
-        self, sample_shape: Sequence[int] = _EMPTY, *, generator: torch.Generator | None = None
+        self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
     ) -> tuple[Tensor, Tensor]:
         """Counts, and their log-prob, which carries the score-function gradient. It is that of the
         exact counts, even where the dtype rounds them."""
-        cls = type(self)
-        if cls.sample is not Multinomial.sample or cls.log_prob is not Multinomial.log_prob:
-            value = self.sample(sample_shape, **source(generator))
-            return value, self.log_prob(value)
+        if self._overrides("sample", "log_prob"):
+            return draw_then_score(self, "sample", sample_shape, generator)
         rows = self._held()
         counts, dtype = self._draw(rows, sample_shape, generator), rows.tensor.dtype
         return counts.to(dtype, copy=True), ops.log_prob(
@@ -145,12 +130,6 @@ class Multinomial(_TorchMultinomial, Lacking):
         dtype = density_dtype(rows.tensor.dtype, rows.tensor)
         return self._categorical._to_batch(ops.entropy(rows, totals, most).to(dtype))
 
-    def __repr__(self) -> str:
-        total = self.total_count
-        shown = total.shape if isinstance(total, Tensor) and total.numel() != 1 else total
-        name = self._categorical._rows.name
-        return f"{type(self).__name__}(total_count: {shown}, {name}: {self.param_shape})"
-
     def __getstate__(self) -> dict[str, Any]:
         arguments = {"total_count": self.total_count, **self._categorical._saved_rows()}
         return pickling.state_of(self, arguments, ("total_count", "_categorical", "_event_shape"))
@@ -161,17 +140,26 @@ class Multinomial(_TorchMultinomial, Lacking):
         self._categorical.__setstate__({**state, "attributes": {}})
         self._event_shape = self._categorical.param_shape[-1:]
 
+    def _shown(self) -> dict[str, object]:
+        total = self.total_count
+        shown = total.shape if isinstance(total, Tensor) and total.numel() != 1 else total
+        return {"total_count": shown, self._categorical._rows.name: self.param_shape}
+
+    def _validate_parameters(self) -> None:
+        if not self._has_valid_total():
+            raise ValueError(f"{_BAD_TOTAL}, but got {self.total_count}")
+
     def _validate_sample(self, value: Tensor) -> None:
         if isinstance(value, Tensor) and value.dtype in FLOATS and value.dtype != torch.float64:
             # Counts that the dtype has rounded may sum to a little more than `total_count`.
             shrink = 1 - torch.finfo(value.dtype).eps / 2
             value = value.detach().to(self._held().widest) * shrink
-        validate_value(self, value, super()._validate_sample)
+        super()._validate_sample(value)
 
     def _held(self) -> Rows:
-        if type(self).logits is not Multinomial.logits:
+        if "logits" in self._own_parameters:
             return Rows(self.logits, True)
-        if type(self).probs is not Multinomial.probs:
+        if "probs" in self._own_parameters:
             return Rows(self.probs, False)
         return self._categorical._held()
 

@@ -1,6 +1,5 @@
 """A Normal squashed between two bounds."""
 
-import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,57 +7,25 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import constraints
 
-from torchreparam._frame import pickling
-from torchreparam._frame.arguments import (
-    FLOATS,
-    as_shape,
-    as_tensors,
-    check_same_device,
-    common_shape,
-    floating,
-    gradients_are_off,
-    result_dtype,
-)
-from torchreparam._frame.fused import EMPTY, Draw, Fused
-from torchreparam._frame.holding import broadcast, held_still, yield_to_module
+from torchreparam._frame.arguments import as_tensors, common_shape, floating, result_dtype
+from torchreparam._frame.elementwise import Elementwise
+from torchreparam._frame.forms import Formed
+from torchreparam._frame.holding import held_still
+from torchreparam._frame.kl import register_family
 from torchreparam._frame.lacking import Lacking
-from torchreparam._frame.protocol import blank
+from torchreparam._frame.parameters import scale_or_log
 from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.devices import together
-from torchreparam._ops.engine.elementwise import Op, working_dtype
+from torchreparam._ops.engine.elementwise import working_dtype
 from torchreparam._ops.engine.left_out import by_element
-from torchreparam._ops.formulas import tanh_normal as ops
-from torchreparam._ops.formulas.normal import displacement
-from torchreparam._runtime._torch_private import has_saved_tensor_hooks
-from torchreparam.distributions._normal import Normal
+from torchreparam._ops.engine.saving import gradients_are_off
+from torchreparam._ops.formulas.elementary import displacement
+from torchreparam._ops.formulas.tanh_normal import OPS, squash
 
 
-def _parameter(name: str, doc: str) -> Any:
-    """Once it is deleted, a subclass that is an `nn.Module` may register its own."""
-    is_bound = name in ("low", "high")
-
-    def get(self: "TanhNormal") -> Tensor:
-        if name in self._given_up:
-            raise AttributeError(f"{name} was deleted")
-        held = getattr(self, f"_{name}") if is_bound else getattr(self._normal, name)
-        return broadcast(held, self._batch_shape)
-
-    def assign(self: "TanhNormal", parameter: Tensor) -> None:
-        self._normal = self._maker = copy.copy(self._normal)  # `expand` shares it
-        setattr(self._normal, name, parameter)
-        if name in self._given_up:
-            self._given_up -= {name}
-        self._fit_batch_shape()
-
-    def delete(self: "TanhNormal") -> None:
-        self._given_up |= {name}
-
-    return property(get, None if is_bound else assign, delete, doc)
-
-
-class TanhNormal(Fused, Lacking):
+class TanhNormal(Elementwise, Lacking, ops=OPS):
     """`low + (high - low) * (tanh(u) + 1) / 2` with `u` Normal, elementwise: a SAC policy.
 
     The `*_and_log_prob` methods take the log-prob from `u`, so it is finite, with the right
@@ -73,8 +40,8 @@ class TanhNormal(Fused, Lacking):
 
     arg_constraints = {"loc": constraints.real, "scale": constraints.positive}
     has_rsample = True
-    _ops = ops
-    _given_up: frozenset[str] = frozenset()
+    _takes_log_scale = True
+    _unregistered = ("_loc", "_spread")
     _instead = {
         "mean": "estimate it from draws, or use `median` for a deterministic action",
         "mode": "use `median` for a deterministic action",
@@ -84,172 +51,83 @@ class TanhNormal(Fused, Lacking):
     def __init__(
         self,
         loc: Tensor | float,
-        scale: Tensor | float | None = None,
+        scale: Tensor | float | Formed | None = None,
         validate_args: bool | None = None,
         *,
         log_scale: Tensor | float | None = None,
         low: Tensor | float = -1.0,
         high: Tensor | float = 1.0,
     ) -> None:
-        self._normal = self._maker = normal = Normal(loc, scale, validate_args, log_scale=log_scale)
-        loc = normal._loc
+        scale, forms = scale_or_log(scale, log_scale)
+        if not (isinstance(loc, Tensor) and isinstance(scale, Tensor)):
+            (loc, scale), forms = self._as_tensors((loc, scale), forms)
         are_numbers = isinstance(low, int | float) and isinstance(high, int | float)
         message = "low and high must be finite, with low < high"
         if are_numbers and not -math.inf < low < high < math.inf:
             raise ValueError(f"{message}, but got low={low} and high={high}")
         dtype = loc.dtype
-        if (
-            are_numbers
-            and dtype in (torch.float32, torch.float64)
-            and dtype == normal._spread.dtype
-        ):
-            self._low, self._high = loc.new_full((), low), loc.new_full((), high)  # type: ignore[arg-type]
+        if are_numbers and dtype in (torch.float32, torch.float64) and dtype == scale.dtype:
+            bounds = [loc.new_full((), low), loc.new_full((), high)]  # type: ignore[arg-type]
         else:
-            dtype = result_dtype((dtype, True), (normal._spread.dtype, True))
+            dtype = result_dtype((dtype, True), (scale.dtype, True))
             low, high = (
                 torch.tensor(each.copy(), dtype=dtype, device=loc.device)
                 if isinstance(each, np.ndarray)
                 else each
                 for each in (low, high)
             )
-            _, self._low, self._high = as_tensors(dtype, loc=loc, low=low, high=high)
-        self._batch_shape, self._event_shape = normal._batch_shape, EMPTY
-        if validate_args is not None:
-            self._validate_args = validate_args
-        if not are_numbers:
-            check_same_device(loc=loc, low=self._low, high=self._high)
-            self._fit_batch_shape()
+            _, *bounds = as_tensors(dtype, loc=loc, low=low, high=high)
             if gradients_are_off():
-                self._low, self._high = (held_still(x, True, True) for x in (self._low, self._high))
+                bounds = [held_still(each, True, True) for each in bounds]
+        self._build((loc, scale, *bounds), validate_args, (*forms, None, None))
         if self._validate_args:
-            width = floating("low and high", self._high - self._low, dtype)
+            width = floating("low and high", bounds[1] - bounds[0], dtype)
             if not validate.holds((width > 0) & (width < math.inf), message):
                 raise ValueError(f"{message} in {dtype}, but got low={low} and high={high}")
-        super(Distribution, self).__init__()
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        yield_to_module(cls, "loc", "scale", "low", "high")
-
-    loc = _parameter("loc", "The mean of `u`.")
-    scale = _parameter("scale", "The standard deviation of `u`.")
-    low = _parameter("low", "The lower bound.")
-    high = _parameter("high", "The upper bound.")
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
     def support(self) -> constraints.Constraint:  # type: ignore[override]
-        return constraints.interval(*self._held()[2:4])
+        return constraints.interval(*self._held()[0][2:])
 
     @property
     def median(self) -> Tensor:
         """The squashed `loc`: a policy's deterministic action."""
-        (loc, _, low, high), _, dtype = self._arguments()
+        (loc, _, low, high), _, _, dtype = self._to_draw((), False)
         working = working_dtype(dtype, (loc, low, high))
-        loc, low, high = (
-            each.to(working) for each in together((broadcast(loc, self._batch_shape), low, high))
-        )
-        return by_element(lambda *each: [ops.squash(*each)], [loc, low, high])[0].to(dtype)
+        inputs = [each.to(working) for each in together((self._broadcast(loc), low, high))]
+        return by_element(lambda *each: [squash(*each)], inputs)[0].to(dtype)
 
     @property
     def deterministic_sample(self) -> Tensor:
         """The `median`, under the name that TorchRL looks for."""
         return self.median
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "TanhNormal":
-        new = blank(self, TanhNormal, _instance)
-        new._normal, new._maker = self._unsquashed(), self._maker
-        new._low, new._high = self._held()[2:4]
-        if gradients_are_off():
-            new._normal = new._maker = new._normal.expand(new._normal.batch_shape)
-            new._low, new._high = (held_still(x, True, True) for x in (new._low, new._high))
-        Distribution.__init__(new, self.low.expand(batch_shape).shape, validate_args=False)
-        new._validate_args = self._validate_args
-        return new
+    def _upgrade(self) -> None:
+        state = vars(self)
+        if "_normal" in state:  # which held the first two parameters
+            (state["_loc"], state["_spread"]), forms = state.pop("_normal")._held()
+            state["_forms"] = (*forms, None, None)
+        for name in state.pop("_given_up", ()):
+            state.pop(self._slots[self._names.index(name)], None)
+        super()._upgrade()
 
-    def __repr__(self) -> str:
-        names = ("loc", "scale", "low", "high")
-        single = self._batch_shape.numel() == 1
-        shown = [
-            f"{name}: {getattr(self, name) if single else self._batch_shape}" for name in names
-        ]
-        return f"{type(self).__name__}({', '.join(shown)})"
+    def _draw_dtype(
+        self, tensors: Sequence[Tensor], shape: torch.Size, is_constant: bool
+    ) -> torch.dtype:
+        return result_dtype(*((each.dtype, True) for each in tensors[:2]))
 
-    def __getstate__(self) -> dict[str, Any]:
-        loc, spread, is_log = self._normal._held()
-        normal = {"loc": loc, "log_scale" if is_log else "scale": spread}
-        own = ("_normal", "_maker", "_low", "_high", "_event_shape")
-        return pickling.state_of(self, {**normal, "low": self._low, "high": self._high}, own)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        pickling.restore(self, "TanhNormal", state)
-        with torch.enable_grad():  # it was built long before it is loaded
-            self._normal = self._maker = Normal(
-                state["loc"], state.get("scale"), False, log_scale=state.get("log_scale")
-            )
-        self._low, self._high, self._event_shape = state["low"], state["high"], EMPTY
-
-    def _held(self) -> tuple[Tensor, Tensor, Tensor, Tensor, bool]:
-        """`loc`, `scale` or `log_scale`, the bounds, and whether the second is a log."""
-        loc, spread, is_log = self._normal._held()
-        if not self._given_up:
-            return loc, spread, self._low, self._high, is_log
-        held = {"loc": loc, "scale": spread, "low": self._low, "high": self._high}
-        loc, spread, low, high = (
-            getattr(self, name) if name in self._given_up else each for name, each in held.items()
-        )
-        return loc, spread, low, high, is_log and "scale" not in self._given_up
-
-    def _unsquashed(self) -> Normal:
-        """The distribution of `u`, whose batch shape broadcasts to this one's."""
-        if not self._given_up:
-            return self._normal
-        loc, spread, _, _, is_log = self._held()
-        return Normal(loc, None if is_log else spread, False, log_scale=spread if is_log else None)
-
-    def _fit_batch_shape(self) -> None:
-        shapes = {"loc and scale": self._normal._batch_shape, "the batch": self._batch_shape}
-        self._batch_shape = common_shape(**shapes, low=self._low.shape, high=self._high.shape)
-
-    def _arguments(self, *value: Tensor) -> tuple[Sequence[Tensor], bool, torch.dtype]:
-        """The ops' arguments, whether the spread is a log, and the dtype of their results."""
-        loc, spread, low, high, is_log = self._held()
-        dtype = loc.dtype
-        arguments = (*value, loc, spread, low, high)
-        if dtype in FLOATS and {each.dtype for each in arguments} == {dtype}:
-            return arguments, is_log, dtype
-        batched = len(self._batch_shape) > 0
-        dtype = result_dtype(
-            *((each.dtype, each.dim() > 0) for each in value),
-            *((each.dtype, batched) for each in (loc, spread)),
-        )
-        # Bounds in the result's dtype, so that rounding never takes a draw outside them.
-        low, high = (floating("low and high", each, dtype).to(dtype) for each in (low, high))
-        named = zip(("scale", "loc", "value"), (spread, loc, *value), strict=False)
-        return (*reversed([floating(*each, dtype) for each in named]), low, high), is_log, dtype
-
-    def _to_draw(self, sample_shape: Sequence[int], is_constant: bool) -> Draw:
-        if is_constant:
-            self._unsquashed()._check_scale_for_sample()
-        arguments, is_log, dtype = self._arguments()
-        shape = as_shape("sample_shape", sample_shape) + self._batch_shape
-        return arguments, is_log << 1, shape, dtype
-
-    def _rescoring(self, draw: Tensor, arguments: Sequence[Tensor]) -> tuple[Op, Sequence[Tensor]]:
-        # The draw gets its own gradient too, as any value does. That would cost the parameters
-        # their digits in half precision, and a bound that is learned its own near that bound.
+    def _rescoring(self, draw: Tensor, arguments: Sequence[Tensor]) -> tuple[Any, Sequence[Tensor]]:
+        # A gradient of the draw's own would cost the parameters their digits in half precision, and
+        # a bound that is learned its own near that bound.
         _, _, low, high = arguments
-        if (
-            draw.requires_grad
-            and draw.itemsize >= 4
-            and not (low.requires_grad or high.requires_grad)
-        ):
-            return ops.own_log_prob, (*arguments, draw)
+        if draw.requires_grad and (draw.itemsize < 4 or low.requires_grad or high.requires_grad):
+            return OPS.rsample_and_log_prob, arguments
         return super()._rescoring(draw, arguments)
 
     def _validate_sample(self, value: Tensor) -> None:
         if not isinstance(value, Tensor):
             raise ValueError("The value argument to log_prob must be a Tensor")
-        (given, _, _, low, high), _, _ = self._arguments(value)
+        (given, _, _, low, high), _, _, _ = self._with_value(value)
         try:
             common_shape(value=value.shape, batch_shape=self._batch_shape)
         except RuntimeError as error:
@@ -258,30 +136,33 @@ class TanhNormal(Fused, Lacking):
         if not validate.holds((given >= low) & (given <= high), message):
             raise ValueError(f"Expected {message.replace(' must', ' to')} of {self!r}:\n{value}")
 
-    def _log_prob(self, value: Tensor, event_dims: int) -> Tensor:
-        own = self._own_log_prob(value, event_dims)
-        if own is None:
-            return self._log_prob_of_value(value, event_dims)
-        log_prob, is_right = own
-        # A branch would wait for a GPU, and a checkpoint's rerun might take the other one.
-        if value.is_cpu and not has_saved_tensor_hooks() and is_right:
-            return log_prob
-        return torch.where(is_right, log_prob, self._log_prob_of_value(value, event_dims))
-
     def _log_prob_of_value(self, value: Tensor, event_dims: int) -> Tensor:
         if self._validate_args:
             self._validate_sample(value)
-        loc, _, bound, _, _ = self._held()
-        _, value = as_tensors(loc=bound, value=value)
-        check_same_device(value=value, loc=loc)
-        (value, *parameters), is_log, dtype = self._arguments(value)
+        if not isinstance(value, Tensor):
+            _, value = as_tensors(low=self._held()[0][2], value=value)
+        (value, *parameters), forms, shape, dtype = self._with_value(value)
         inside = _inside(*together([each.detach() for each in (value, *parameters[2:])]))
         # In the working dtype, so that a gradient that is summed over the bounds is rounded once.
         arguments = (inside + displacement(value.to(working_dtype(dtype, (value,)))), *parameters)
-        return ops.log_prob(arguments, is_log << 2, self._batch_shape, dtype, event_dims)[0]
+        return OPS.log_prob(arguments, forms, shape, dtype, event_dims)[0]
+
+    @classmethod
+    def _check_kl(cls, p: Sequence[Tensor], q: Sequence[Tensor]) -> None:
+        message = "the KL of two TanhNormals needs the same low and high in p and q"
+        for ours, theirs in zip(p[2:], q[2:], strict=True):
+            if ours.is_floating_point() and theirs.is_floating_point():
+                coarser = (
+                    ours.dtype if ours.dtype.itemsize < theirs.dtype.itemsize else theirs.dtype
+                )
+                ours, theirs = ours.to(coarser), theirs.to(coarser)
+            if not validate.holds(ours == theirs, message):
+                raise NotImplementedError(
+                    f"{message}: estimate it from `p.rsample_and_log_prob` and `q.log_prob`"
+                )
 
 
-TanhNormal._family = TanhNormal
+register_family(TanhNormal)
 
 
 def _inside(value: Tensor, low: Tensor, high: Tensor) -> Tensor:

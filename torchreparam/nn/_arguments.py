@@ -13,7 +13,7 @@ from torch import Tensor
 from torch import distributions as td
 from torch.distributions import constraints
 
-from torchreparam._frame.fused import Fused
+from torchreparam._frame.forms import Formed
 from torchreparam.nn._domains import DEPENDENT, SIMPLEX, Domain, domain_of, reach, unconstrain
 
 
@@ -69,7 +69,11 @@ def constraints_of(family: type, arguments: Mapping[str, Any]) -> dict[str, cons
     found = family.arg_constraints  # type: ignore[attr-defined]
     if not isinstance(found, Mapping):  # a property: it depends on the instance
         found = _constraints_of_instance(family, arguments)
-    found = {**found, "log_scale": constraints.real} if issubclass(family, Fused) else found
+    found = (
+        {**found, "log_scale": constraints.real}
+        if getattr(family, "_takes_log_scale", False)
+        else found
+    )
     if issubclass(family, td.LKJCholesky):
         # torch adds dim / 2 to the concentration and takes it off again, which must not leave 0.
         found = {**found, "concentration": constraints.greater_than(arguments["dim"] * 2.0**-22)}
@@ -147,8 +151,10 @@ def build(family: type, arguments: Mapping[str, Any]) -> td.Distribution:
 def as_initial_value(name: str, argument: Any, like: Tensor | None) -> Tensor:
     """A floating-point tensor. What has no such dtype of its own takes that of `like`."""
     if not isinstance(argument, Tensor | numbers.Real | list | tuple | np.ndarray):
+        advice = ": put the form around the callable" if isinstance(argument, Formed) else ""
         raise TypeError(
-            f"{name} must be a number, a tensor or a callable, not {type(argument).__name__}"
+            f"{name} must be a number, a tensor or a callable, "
+            f"not {type(argument).__name__}{advice}"
         )
     if isinstance(argument, Tensor | np.ndarray):
         argument = torch.as_tensor(argument)

@@ -9,14 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch import distributions as td
+from torch.distributions import constraints
 
-from torchreparam._frame.arguments import gradients_are_off
-from torchreparam._frame.fused import EMPTY
+from torchreparam._frame.arguments import FLOATS
+from torchreparam._frame.family import EMPTY
+from torchreparam._frame.forms import Formed, describe, formed
 from torchreparam._frame.lacking import advising
+from torchreparam._frame.noise import Noise
 from torchreparam._frame.own_draws import made_for
 from torchreparam._frame.protocol import draw, draw_and_score, draw_then_score, overrides
-from torchreparam.nn import _arguments
-from torchreparam.nn._domains import LOGITS, are_class_logits, domain_of
+from torchreparam._ops.engine.forms import LOG, Form, Positive
+from torchreparam._ops.engine.saving import gradients_are_off
+from torchreparam.nn import _arguments, _forms
+from torchreparam.nn._domains import LOGITS, POSITIVE, are_class_logits, domain_of
 from torchreparam.nn._snapshot import can_look_inside, snapshot
 from torchreparam.nn._stored import CALLED, FIXED, GIVEN, LEARNED, PASSED, Stored
 
@@ -34,6 +39,7 @@ class Distribution(Stored):
     | the same, named in `fixed` | a buffer |
     | a leaf tensor that requires grad | that tensor itself |
     | a callable with no arguments | called at every use |
+    | `Exp` or `Softplus` of any of these | the same, with the form applied at every use |
 
     Arguments that the family does not constrain, and `total_count`, pass through.
 
@@ -43,6 +49,10 @@ class Distribution(Stored):
     (['raw.concentration'], 2.0)
     """
 
+    #: Whether each use validates, and keeps a learned positive value far from 0 and from infinity.
+    _is_guarded = True
+    _forms: dict[str, Form] = {}
+
     def __init__(self, family: type, *, fixed: Iterable[str] = (), **params: Any) -> None:
         super().__init__()
         _arguments.check_family(family, params)
@@ -51,13 +61,22 @@ class Distribution(Stored):
         self.given = torch.nn.Module()
         self._others: dict[str, Any] = {}  # what is neither a tensor nor a module
 
+        self._forms = {
+            name: each._form for name, each in params.items() if isinstance(each, Formed)
+        }
+        params = {name: each.raw if name in self._forms else each for name, each in params.items()}
         values = {}
         for name, argument in params.items():
             _arguments.check_not_computed(name, argument)
             values[name] = _arguments.first_value(argument)
         tensors = (each for each in values.values() if isinstance(each, Tensor))
         like = next((each for each in tensors if each.is_floating_point()), None)
-        learnable = _arguments.constraints_of(family, values)
+        for name in self._forms:
+            values[name] = _arguments.as_initial_value(name, values[name], like)
+        learnable = _arguments.constraints_of(family, self._with_forms(family, values))
+        for name in self._forms:
+            _forms.check_is_positive(name, learnable.get(name))
+            learnable[name] = constraints.real
         for name, argument in params.items():
             if name in learnable:
                 values[name] = _arguments.as_initial_value(name, values[name], like)
@@ -83,10 +102,11 @@ class Distribution(Stored):
             else:
                 self._sources[name], self._others[name] = PASSED, argument
         if not _arguments.is_on_meta(values):
-            _arguments.build(family, values)
+            _arguments.build(family, self._with_forms(family, values))
         self._shapes = {
             name: tuple(value.shape) for name, value in values.items() if isinstance(value, Tensor)
         }
+        self._direct = self._find_direct(family)
         self._family = family  # last: from here on, unknown attributes are the distribution's
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
@@ -98,22 +118,49 @@ class Distribution(Stored):
         return snapshot(super().__call__(*arguments, **options))
 
     def forward(self) -> td.Distribution:
-        return made_for(self, self._family(**{name: self._value(name) for name in self._sources}))
+        family: Any = self._family
+        direct = self._direct
+        if direct is not None:
+            names, by_dtype, validate_args = direct
+            tensors = [self._raw(name) for name in names]
+            build = functools.partial(
+                family._from_parts, tensors, by_dtype[tensors[-1].dtype], validate_args
+            )
+        else:
+            arguments = {name: self._argument(name) for name in self._sources}
+            options = {} if self._is_guarded else {"validate_args": False}
+            build = functools.partial(family, **arguments, **options)
+        if not (gradients_are_off() and _forms.takes_forms(family)):
+            return made_for(self, build())
+        with torch.enable_grad():  # Otherwise it copies, and `module()` alone needs a copy.
+            return made_for(self, build())
 
     def sample(
-        self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
+        self,
+        sample_shape: Sequence[int] = EMPTY,
+        *,
+        generator: torch.Generator | None = None,
+        noise: Noise = None,
     ) -> Tensor:
-        return self._draw("sample", sample_shape, generator)
+        return self._draw("sample", sample_shape, generator, noise)
 
     def rsample(
-        self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
+        self,
+        sample_shape: Sequence[int] = EMPTY,
+        *,
+        generator: torch.Generator | None = None,
+        noise: Noise = None,
     ) -> Tensor:
-        return self._draw("rsample", sample_shape, generator)
+        return self._draw("rsample", sample_shape, generator, noise)
 
     def sample_and_log_prob(
-        self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
+        self,
+        sample_shape: Sequence[int] = EMPTY,
+        *,
+        generator: torch.Generator | None = None,
+        noise: Noise = None,
     ) -> tuple[Tensor, Tensor]:
-        return self._draw_and_score("sample", sample_shape, generator, False)
+        return self._draw_and_score("sample", sample_shape, generator, noise, False)
 
     def rsample_and_log_prob(
         self,
@@ -121,8 +168,9 @@ class Distribution(Stored):
         *,
         generator: torch.Generator | None = None,
         path_only: bool = False,
+        noise: Noise = None,
     ) -> tuple[Tensor, Tensor]:
-        return self._draw_and_score("rsample", sample_shape, generator, path_only)
+        return self._draw_and_score("rsample", sample_shape, generator, noise, path_only)
 
     def log_prob(self, value: Tensor) -> Tensor:
         distribution = live(self)
@@ -171,7 +219,8 @@ class Distribution(Stored):
                 shown.append(f"{name}={self._others[name]!r}")
             else:
                 shape = f"{self._shapes[name]} " if name in self._shapes else ""
-                shown.append(f"{name}: {shape}{source}")
+                form, held = self._forms.get(name), f"{shape}{source}"
+                shown.append(f"{name}: {held if form is None else describe(held, form)}")
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Distribution":
@@ -186,6 +235,61 @@ class Distribution(Stored):
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: each for name, each in super().__getstate__().items() if name != "_direct"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._direct = self._find_direct(self._family)
+
+    def _live(self) -> td.Distribution:
+        return live(self)
+
+    def _find_direct(self, family: Any) -> tuple[list[str], dict[torch.dtype, Any], Any] | None:
+        """If it stores all the parameters of one of our elementwise families, each as the kernels
+        take it: their names, their forms by dtype, and `validate_args`."""
+        if not (_forms.takes_forms(family) and family is family._family):
+            return None
+        sources = {**self._sources}
+        validate_args = self._others.get("validate_args") if self._is_guarded else False
+        is_validation_known = sources.pop("validate_args", PASSED) == PASSED
+        names = [name if name in sources else f"log_{name}" for name in family._names]
+        if (
+            {*names} != {*sources}
+            or not {*sources.values()} <= {LEARNED, FIXED}
+            or not is_validation_known
+        ):
+            return None
+        by_dtype = {
+            dtype: tuple(
+                self._form(family, name, dtype) if name in family._names else LOG for name in names
+            )
+            for dtype in FLOATS
+        }
+        return names, by_dtype, validate_args
+
+    def _form(self, family: Any, name: str, dtype: torch.dtype) -> Form | None:
+        """That of a stored value, for a family that takes forms."""
+        if self._sources[name] == LEARNED and self._domains[name] == POSITIVE:
+            return (_forms.GUARDED if self._is_guarded else _forms.UNGUARDED)[dtype]
+        return self._forms.get(name)
+
+    def _with_forms(self, family: type, raws: dict[str, Any]) -> dict[str, Any]:
+        return {name: self._in_form(family, name, raw) for name, raw in raws.items()}
+
+    def _in_form(self, family: type, name: str, raw: Any) -> Any:
+        form = self._forms.get(name)
+        if form is None or _forms.takes_form(family, name):
+            return formed(raw, form)
+        return Positive(torch.as_tensor(raw), form).value()
+
+    def _argument(self, name: str) -> Any:
+        """What the family is given."""
+        if self._sources[name] == LEARNED and _forms.takes_form(self._family, name):
+            raw = self._raw(name)
+            return formed(raw, self._form(self._family, name, raw.dtype))
+        return self._in_form(self._family, name, self._unformed(name))
+
     def _has_plain_forward(self) -> bool:
         is_ours = type(self).forward.__module__.startswith("torchreparam.")
         return is_ours and not (self._forward_hooks or self._forward_pre_hooks)
@@ -198,6 +302,10 @@ class Distribution(Stored):
             self._others[name] = argument
 
     def _value(self, name: str) -> Any:
+        raw, form = self._unformed(name), self._forms.get(name)
+        return raw if form is None else Positive(torch.as_tensor(raw), form).value()
+
+    def _unformed(self, name: str) -> Any:
         source = self._sources[name]
         if source == LEARNED:
             return self._learned_value(name)
@@ -213,17 +321,24 @@ class Distribution(Stored):
         is_kept = isinstance(result, td.Distribution) and gradients_are_off()  # as from `expand`
         return snapshot(result) if is_kept else result
 
-    def _draw(self, method: str, shape: Sequence[int], generator: torch.Generator | None) -> Tensor:
+    def _draw(
+        self, method: str, shape: Sequence[int], generator: torch.Generator | None, noise: Noise
+    ) -> Tensor:
         distribution = live(self)
-        return advising(distribution, method, draw, distribution, method, shape, generator)
+        return advising(distribution, method, draw, distribution, method, shape, generator, noise)
 
     def _draw_and_score(
-        self, method: str, shape: Sequence[int], generator: torch.Generator | None, path_only: bool
+        self,
+        method: str,
+        shape: Sequence[int],
+        generator: torch.Generator | None,
+        noise: Noise,
+        path_only: bool,
     ) -> tuple[Tensor, Tensor]:
         if overrides(self, Distribution, method, "log_prob"):
-            return draw_then_score(self, method, shape, generator, path_only)
+            return draw_then_score(self, method, shape, generator, noise, path_only)
         distribution = live(self)
-        arguments = distribution, method, shape, generator, path_only
+        arguments = distribution, method, shape, generator, noise, path_only
         return advising(distribution, f"{method}_and_log_prob", draw_and_score, *arguments)
 
 

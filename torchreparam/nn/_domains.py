@@ -20,6 +20,7 @@ Domain = tuple[Any, ...]
 REAL: Domain = ("real",)
 #: The bounds are other arguments, so there is no map.
 DEPENDENT: Domain = ("dependent",)
+POSITIVE: Domain = ("beyond", 0.0, 1)
 SIMPLEX: Domain = ("simplex",)
 #: The logits of classes. They are real, but for the `-inf` of a masked class.
 LOGITS: Domain = ("logits",)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchreparam._frame.arguments import as_tensors, gradients_are_off
+from torchreparam._ops.engine.saving import gradients_are_off
 from torchreparam.distributions import _categorical, _normal
 from torchreparam.nn._distribution import Distribution
 from torchreparam.nn._stored import LEARNED
@@ -23,31 +23,12 @@ class Normal(Distribution):
     (Normal(loc: (3,) learned, scale: () learned), torch.Size([5, 3]))
     """
 
+    _is_guarded = False
+
     def __init__(
         self, loc: Any, scale: Any = None, *, log_scale: Any = None, fixed: Iterable[str] = ()
     ) -> None:
         super().__init__(_normal.Normal, fixed=fixed, loc=loc, scale=scale, log_scale=log_scale)
-
-    def forward(self) -> _normal.Normal:
-        loc, spread, is_log = self._held()
-        if not is_log:
-            return _normal.Normal(loc, spread, False)
-        if not gradients_are_off():
-            return _normal.Normal(loc, None, False, log_scale=spread)
-        with torch.enable_grad():  # Otherwise it copies, and `module()` alone needs a copy.
-            return _normal.Normal(loc, None, False, log_scale=spread)
-
-    def _held(self) -> tuple[Tensor, Tensor, bool]:
-        """As the distribution's own `_held`."""
-        sources = self._sources
-        name = "scale" if "scale" in sources else "log_scale"
-        if sources["loc"] == sources[name] == LEARNED:
-            return self._raw("loc"), self._raw(name), True
-        is_learned = sources[name] == LEARNED
-        loc, spread = self._value("loc"), self._raw(name) if is_learned else self._value(name)
-        if not (isinstance(loc, Tensor) and isinstance(spread, Tensor)):
-            loc, spread = as_tensors(**{"loc": loc, name: spread})
-        return loc, spread, is_learned or name == "log_scale"
 
 
 class Categorical(Distribution):

@@ -7,26 +7,17 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from torchreparam._frame.arguments import as_shape, gradients_are_off
-from torchreparam._frame.fused import EMPTY, drawing_op
-from torchreparam._frame.lacking import lacks
+from torchreparam._frame.arguments import as_shape
+from torchreparam._frame.family import EMPTY
+from torchreparam._frame.noise import Noise
 from torchreparam._frame.own_draws import is_remembered
 from torchreparam._frame.pickling import check_format
-from torchreparam._frame.protocol import draw, draw_and_score, sum_events
-from torchreparam._ops.engine import validate
-from torchreparam._ops.engine.elementwise import Member
-from torchreparam._ops.formulas import normal as ops
-from torchreparam.nn import _learned
+from torchreparam._frame.protocol import distribution_of
+from torchreparam._ops.engine.saving import gradients_are_off
+from torchreparam.nn import _joint_methods
 from torchreparam.nn._distribution import Distribution
-from torchreparam.nn._members import (
-    Calls,
-    NormalParts,
-    add_up,
-    current,
-    distribution_of,
-    shape_of,
-    using,
-)
+from torchreparam.nn._kl import refuse_in_torch, total_kl
+from torchreparam.nn._members import add_up, current, using
 from torchreparam.nn._snapshot import snapshot
 
 Values = list[Tensor] | dict[Any, Tensor]
@@ -39,7 +30,8 @@ class Joint(torch.nn.Module):
 
     Values come and go in the same kind of container, each of shape `sample_shape` plus its
     member's batch and event shape. `log_prob` is the total over members, of shape `sample_shape`.
-    All Normal members of one dtype and device share one native call and one autograd node.
+    The members of one elementwise family, dtype and device share one native call and one autograd
+    node.
 
     >>> q = tr.nn.Joint({"w": tr.nn.Normal(torch.zeros(4, 3), 1.0), "b": tr.nn.Normal(0.0, 1.0)})
     >>> values, log_prob = q.rsample_and_log_prob((5,))
@@ -118,24 +110,38 @@ class Joint(torch.nn.Module):
         return all(each.has_rsample for each in self._distributions().values())
 
     def sample(
-        self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
+        self,
+        sample_shape: Sequence[int] = EMPTY,
+        *,
+        generator: torch.Generator | None = None,
+        noise: str | None = None,
     ) -> Values:
         with torch.no_grad():
-            values, _ = self._draw("sample", False, sample_shape, generator, False)
+            values, _ = self._draw("sample", False, sample_shape, generator, noise, False)
         # no_grad does not stop a forward-mode tangent. A draw that is remembered has been detached.
         return self._contained(
             {key: each if is_remembered(each) else each.detach() for key, each in values.items()}
         )
 
     def rsample(
-        self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
+        self,
+        sample_shape: Sequence[int] = EMPTY,
+        *,
+        generator: torch.Generator | None = None,
+        noise: str | None = None,
     ) -> Values:
-        return self._contained(self._draw("rsample", False, sample_shape, generator, False)[0])
+        return self._contained(
+            self._draw("rsample", False, sample_shape, generator, noise, False)[0]
+        )
 
     def sample_and_log_prob(
-        self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
+        self,
+        sample_shape: Sequence[int] = EMPTY,
+        *,
+        generator: torch.Generator | None = None,
+        noise: str | None = None,
     ) -> tuple[Values, Tensor]:
-        values, terms = self._draw("sample", True, sample_shape, generator, False)
+        values, terms = self._draw("sample", True, sample_shape, generator, noise, False)
         return self._contained(values), add_up(terms)
 
     def rsample_and_log_prob(
@@ -144,55 +150,19 @@ class Joint(torch.nn.Module):
         *,
         generator: torch.Generator | None = None,
         path_only: bool = False,
+        noise: str | None = None,
     ) -> tuple[Values, Tensor]:
-        values, terms = self._draw("rsample", True, sample_shape, generator, path_only)
+        values, terms = self._draw("rsample", True, sample_shape, generator, noise, path_only)
         return self._contained(values), add_up(terms)
 
     def log_prob(self, value: Values) -> Tensor:
         """The total over the members, of shape `sample_shape`."""
         values = self._keyed("value", value)
-        total = _learned.log_prob(self._by_key().values(), [values[key] for key in self._entries])
-        if total is not None:
-            return total
-        calls, terms, to_validate, sample_shape = Calls(), [], {}, None
-        for key, member in self._current().items():
-            own, shape = values[key], shape_of(member)
-            if not isinstance(own, Tensor):
-                raise TypeError(
-                    f"value of member {key!r} must be a Tensor, not {type(own).__name__}"
-                )
-            if sample_shape is None:
-                sample_shape = own.shape[: max(own.dim() - len(shape), 0)]
-            if own.shape != sample_shape + shape:
-                raise ValueError(
-                    f"value of member {key!r} must have shape {tuple(sample_shape + shape)}, the "
-                    f"sample shape then the member's own, but has {tuple(own.shape)}"
-                )
-            if type(member) is NormalParts:
-                loc, spread, is_log, _, validates = member
-                if validates:
-                    to_validate[key] = own
-                if own.dtype == loc.dtype:
-                    call = Member((own, loc, spread), is_log << 2, own.shape, len(shape))
-                    calls.add(key, ops.log_prob, loc.dtype, loc, call)
-                    continue
-                member = member.distribution()
-            log_prob = using(key, member, "log_prob", member.log_prob, own)
-            terms.append(sum_events(log_prob, len(member.batch_shape)))
-        _check_no_nan(to_validate)
-        return add_up(calls.run()[1] + terms)
+        return _joint_methods.log_prob(self._current(), values)
 
     def entropy(self) -> Tensor:
         """The total over the members."""
-        calls, terms = Calls(), []
-        for key, member in self._current().items():
-            if type(member) is NormalParts:
-                _, spread, is_log, shape, _ = member
-                call = Member((spread,), int(is_log), shape, len(shape))
-                calls.add(key, ops.entropy, spread.dtype, spread, call)
-            else:
-                terms.append(using(key, member, "entropy", member.entropy).sum())
-        return add_up(calls.run()[1] + terms)
+        return _joint_methods.entropy(self._current())
 
     def __repr__(self) -> str:
         lines = [f"  {key!r}: {member!r}\n" for key, member in self._by_key().items()]
@@ -224,7 +194,14 @@ class Joint(torch.nn.Module):
         }
 
     def _current(self, for_kl: bool = False) -> dict[Any, Any]:
-        return {key: current(key, member, for_kl) for key, member in self._by_key().items()}
+        return current(self._by_key(), for_kl)
+
+    def _total_kl(self, q: Any) -> Tensor:
+        if isinstance(q, Joint):
+            priors = self._keyed("q", q._contained(q._current(for_kl=True)))
+        else:
+            priors = dict.fromkeys(self._entries, current({"q": q}, for_kl=True)["q"])
+        return total_kl(self._current(for_kl=True), priors)
 
     def _distributions(self) -> dict[Any, Any]:
         return {key: distribution_of(key, each) for key, each in self._by_key().items()}
@@ -263,40 +240,13 @@ class Joint(torch.nn.Module):
         scored: bool,
         sample_shape: Sequence[int],
         generator: torch.Generator | None,
+        noise: Noise,
         path_only: bool,
     ) -> tuple[dict[Any, Tensor], list[Tensor]]:
-        """The values by key, and the terms of their log-prob if they are `scored`."""
         sample_shape = as_shape("sample_shape", sample_shape)
-        op = drawing_op(ops, method, path_only) if scored else ops.rsample
-        outputs = _learned.draw(self._by_key().values(), op, sample_shape, generator)
-        if outputs is not None:
-            return dict(zip(self._entries, outputs, strict=False)), list(outputs[len(self) :])
-        calls, values, terms = Calls(), {}, []
-        for key, member in self._current().items():
-            if type(member) is NormalParts:
-                loc, spread, is_log, shape, _ = member
-                if method == "sample" and not is_log:
-                    validate.require_non_negative(spread, f"member {key!r} has a negative scale")
-                call = Member((loc, spread), is_log << 1, sample_shape + shape, len(shape))
-                calls.add(key, op, loc.dtype, loc, call)
-            elif method == "rsample" and not member.has_rsample:
-                raise NotImplementedError(f"member {key!r}: {lacks(type(member), method)}")
-            elif scored:
-                arguments = member, method, sample_shape, generator, path_only
-                values[key], log_prob = using(
-                    key, member, f"{method}_and_log_prob", draw_and_score, *arguments
-                )
-                terms.append(sum_events(log_prob, len(member.batch_shape)))
-            else:
-                values[key] = using(
-                    key, member, method, draw, member, method, sample_shape, generator
-                )
-        drawn, totals = calls.run(generator)
-        return {**values, **drawn}, totals + terms
+        return _joint_methods.drawn(
+            self._current(), method, scored, sample_shape, generator, noise, path_only
+        )
 
 
-def _check_no_nan(values: Mapping[Any, Tensor]) -> None:
-    floats = [value for value in values.values() if value.is_floating_point()]
-    if floats and not validate.all_inside(floats, [validate.REAL] * len(floats), "value is NaN"):
-        key = next(key for key, value in values.items() if value.isnan().any())
-        raise ValueError(f"value of member {key!r} must not be NaN")
+refuse_in_torch(Distribution, Joint)

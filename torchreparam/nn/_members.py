@@ -1,23 +1,23 @@
-"""A Joint's members at their current values, and the calls that serve many Normals at once."""
+"""A Joint's members at their current values, in batches that one call of an op can serve."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch import distributions as td
 
-from torchreparam._frame.arguments import FLOATS, common_shape
-from torchreparam._frame.fused import fuses
+from torchreparam._frame.arguments import FLOATS
+from torchreparam._frame.elementwise import fuses
+from torchreparam._frame.kl import FAMILY_OF, held_as
 from torchreparam._frame.lacking import advising
-from torchreparam._frame.protocol import overrides
+from torchreparam._frame.parameters import Forms
+from torchreparam._frame.protocol import distribution_of, overrides
 from torchreparam._ops.engine.devices import together
-from torchreparam._ops.engine.elementwise import Member, Op
-from torchreparam.distributions import _normal
+from torchreparam._ops.engine.saving import is_recorded
 from torchreparam.distributions._independent import Independent, unwrapped
-from torchreparam.distributions._kl import PLAIN_NORMALS
 from torchreparam.nn import _families
-from torchreparam.nn._distribution import Distribution, live
+from torchreparam.nn._distribution import Distribution
 
 _METHODS = (
     "sample",
@@ -27,108 +27,111 @@ _METHODS = (
     "sample_and_log_prob",
     "rsample_and_log_prob",
 )
+_OURS = (_families.Normal, Distribution)
+
+#: What the members of a batch share: an elementwise family, a dtype, and a device (True for CPUs).
+Kind = tuple[Any, torch.dtype, Any]
+#: A member's kind, parameters, forms and shape, and its distribution if that had to be built.
+Parts = tuple[Kind, Sequence[Tensor], Forms, torch.Size, Any]
 
 
-class NormalParts(NamedTuple):
-    """A Normal member whose tensors share a floating-point dtype and a device."""
+class Batch(NamedTuple):
+    """Each field after the first two has an entry for each member."""
 
-    loc: Tensor
-    spread: Tensor
-    is_log: bool
-    shape: torch.Size
-    validates: bool
-
-    def distribution(self) -> _normal.Normal:
-        spread: dict[str, Any] = {"log_scale" if self.is_log else "scale": self.spread}
-        return _normal.Normal(self.loc, validate_args=False, **spread).expand(self.shape)
+    family: Any
+    dtype: torch.dtype
+    keys: Sequence[Any]
+    tensors: Sequence[Sequence[Tensor]]
+    forms: Sequence[Forms]
+    shapes: Sequence[torch.Size]
+    distributions: Sequence[Any]
 
 
-def current(name: Any, member: Any, for_kl: bool = False) -> Any:
-    """`NormalParts` where the kernels can take the member among others, else its distribution."""
-    if type(member) is _families.Normal and not (
-        member._forward_hooks or member._forward_pre_hooks
-    ):
-        loc, spread, is_log = member._held()
-        shape = loc.shape
-        if spread.shape != shape and spread.dim() > 0:
-            shape = common_shape(loc=shape, scale=spread.shape)
-        if _alike(loc, spread):
-            return NormalParts(loc, spread, is_log, shape, False)
+def current(members: Mapping[Any, Any], for_kl: bool = False) -> dict[Any, Any]:
+    """Each member's `Parts` if the kernels can take it among others, or else its distribution."""
+    is_eager = not is_recorded()
+    return {
+        key: (is_eager and type(member) in _OURS and _stored_parts(member))
+        or _built(key, member, for_kl)
+        for key, member in members.items()
+    }
+
+
+def batches(members: Mapping[Any, Any]) -> list[Batch]:
+    """Of those that are `Parts`."""
+    keys: dict[Kind, list[Any]] = {}
+    for key, member in members.items():
+        if type(member) is tuple:
+            keys.setdefault(member[0], []).append(key)
+    return [
+        Batch(family, dtype, own, *[*zip(*[members[key] for key in own], strict=True)][1:])
+        for (family, dtype, _), own in keys.items()
+    ]
+
+
+def shape_of(member: Any) -> torch.Size:
+    return member[3] if type(member) is tuple else member.batch_shape + member.event_shape
+
+
+def as_distribution(member: Any) -> Any:
+    if type(member) is not tuple:
+        return member
+    (family, _, _), tensors, forms, _, distribution = member
+    return family._from_parts(tensors, forms, False) if distribution is None else distribution
+
+
+def _stored_parts(module: Distribution) -> Parts | None:
+    """Straight from a module that has nothing to validate. Building its distribution would take
+    longer than all the rest of a small member's step."""
+    state = vars(module)  # past nn.Module's attribute hook
+    if state["_direct"] is None or state["_forward_hooks"] or state["_forward_pre_hooks"]:
+        return None
+    family, (names, by_dtype, validates) = state["_family"], state["_direct"]
+    if (family._validate_args if validates is None else validates) or family._ops.own_log_prob:
+        return None
+    learned = state["_modules"]["raw"]._parameters
+    tensors = [learned[name] if name in learned else module._raw(name) for name in names]
+    first = tensors[0]
+    shape, dtype, place = first.shape, first.dtype, first.is_cpu or first.device
+    for each in tensors[1:]:
+        if (
+            each.dtype != dtype
+            or (each.is_cpu or each.device) != place
+            or (each.shape != shape and each.dim())
+        ):
+            return None
+    return (
+        ((family, dtype, place), tensors, by_dtype[dtype], shape, None)
+        if dtype in by_dtype
+        else None
+    )
+
+
+def _built(key: Any, member: Any, for_kl: bool) -> Any:
     if (
         isinstance(member, Distribution)
         and not for_kl
         and overrides(member, Distribution, *_METHODS)
     ):
         return member
-    distribution = distribution_of(name, member)
-    normal = distribution
+    inner: Any
+    inner = distribution = distribution_of(key, member)
     if type(distribution) in (Independent, td.Independent):  # a Joint sums every dimension anyway
-        normal, _ = unwrapped(distribution, *_METHODS)
-    if for_kl and type(normal) not in PLAIN_NORMALS:
-        return distribution
-    if type(normal) is td.Normal:
-        held = normal.loc, normal.scale, False
-    elif (
-        isinstance(normal, _normal.Normal)
-        and fuses(normal, *_METHODS)
-        and not normal._own_constraints
+        inner, _ = unwrapped(distribution, *_METHODS)
+    family = FAMILY_OF.get(type(inner))
+    if not for_kl and fuses(inner, *_METHODS) and not inner._own_constraints:
+        family = inner._family
+    elif family is None or not (
+        for_kl or (family._draws_for_namesake and not isinstance(inner, family))
     ):
-        held = normal._held()
-    else:
         return distribution
-    if not _alike(*held[:2]):
+    tensors, forms = held_as(family, inner)
+    dtype, place = tensors[0].dtype, tensors[0].is_cpu or tensors[0].device
+    if dtype not in FLOATS or any(
+        each.dtype != dtype or (each.is_cpu or each.device) != place for each in tensors
+    ):
         return distribution
-    return NormalParts(*held, normal.batch_shape + normal.event_shape, normal._validate_args)
-
-
-def distribution_of(name: Any, given: Any) -> td.Distribution:
-    is_module = isinstance(given, torch.nn.Module) and not isinstance(given, td.Distribution)
-    distribution = live(given) if is_module else given
-    if not isinstance(distribution, td.Distribution):
-        raise TypeError(
-            f"{name!r} must be a distribution, or a module that returns one, "
-            f"but gave {type(distribution).__name__}"
-        )
-    return distribution
-
-
-def _alike(loc: Tensor, spread: Tensor) -> bool:
-    dtype = loc.dtype
-    same_device = (loc.is_cpu and spread.is_cpu) or loc.device == spread.device
-    return dtype == spread.dtype and dtype in FLOATS and same_device
-
-
-def shape_of(member: Any) -> torch.Size:
-    return member.shape if type(member) is NormalParts else member.batch_shape + member.event_shape
-
-
-class Calls:
-    """Gathers members' calls, and runs those of one op, dtype and device together."""
-
-    def __init__(self) -> None:
-        self._groups: dict[tuple[Op, torch.dtype, Any], tuple[list[Any], list[Member]]] = {}
-
-    def add(self, key: Any, op: Op, dtype: torch.dtype, like: Tensor, member: Member) -> None:
-        group = op, dtype, like.is_cpu or like.device
-        if group not in self._groups:
-            self._groups[group] = [], []
-        keys, members = self._groups[group]
-        keys.append(key)
-        members.append(member)
-
-    def run(
-        self, generator: torch.Generator | None = None
-    ) -> tuple[dict[Any, Tensor], list[Tensor]]:
-        """The draws by their keys, and each group's total."""
-        values: dict[Any, Tensor] = {}
-        totals = []
-        for (op, dtype, _), (keys, members) in self._groups.items():
-            outputs = op.over(members, dtype, generator)
-            if op.draws:
-                values.update(zip(keys, outputs, strict=False))
-            if op.summed is not None:
-                totals.append(outputs[-1])
-        return values, totals
+    return (family, dtype, place), tensors, forms, inner.batch_shape + inner.event_shape, inner
 
 
 def add_up(terms: Sequence[Tensor]) -> Tensor:

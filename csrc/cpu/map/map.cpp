@@ -100,10 +100,12 @@ void run_box(const Job& job, const Box& box) {
   auto& [readers, writers] = *workspace;
   const Map& map = job.map;
   const TileLoop<T> loop = tile_loop<T>(map.pass);
-  uint32_t underived = 0;
+  uint32_t underived = 0, unread = 0;
   bool one_tile = box.elements % kPad == 0 && box.elements <= kBoxElements;
   for (int i = 0; i < map.input_count; ++i) {
-    readers[i].open(map, map.operands[i], box);
+    unread |= (map.operands[i].derive == math::Derive::kUnread) << i;
+    if (unread >> i & 1) continue;
+    readers[i].open(map, map.operands[i], box, loop.derives_apart);
     underived |= readers[i].is_underived() << i;
     one_tile &= readers[i].needs_no_buffer();
   }
@@ -120,7 +122,8 @@ void run_box(const Job& job, const Box& box) {
     T* outputs[kMaxOutputs];
     Upcoming upcoming;
     for (int i = 0; i < map.input_count; ++i) {
-      if (readers[i].is_noise()) continue;
+      if (unread >> i & 1) inputs[i] = inputs[0];  // any tile will do, and this one is in the cache
+      if (unread >> i & 1 || readers[i].is_noise()) continue;
       inputs[i] = readers[i].read(position, count);
       if (readers[i].is_in_place(inputs[i])) upcoming.add(inputs[i]);
     }
@@ -129,9 +132,9 @@ void run_box(const Job& job, const Box& box) {
       if (writers[i].is_in_place()) upcoming.add(outputs[i]);
     }
     for (int i = 0; i < map.input_count; ++i) {
-      if (readers[i].is_noise()) inputs[i] = readers[i].draw(position, count, upcoming);
+      if (map.operands[i].is_noise) inputs[i] = readers[i].draw(position, count, upcoming);
     }
-    loop(map.options, underived, inputs, outputs, count);
+    loop.run(map.options, underived, inputs, outputs, count);
     for (int i = 0; i < map.output_count; ++i) writers[i].end_tile(position, count);
   }
   for (int i = 0; i < map.output_count; ++i) writers[i].close();

@@ -37,22 +37,42 @@ void fill_words(const math::Key& shared_key, int64_t first_block, int64_t blocks
   }
 }
 
+template <class V>
+TR_INLINE math::Quad<math::Bits<V>> load_quad(const math::Real<V>* words, int64_t block, int lane) {
+  math::Quad<math::Bits<V>> quad;
+  TR_UNROLL
+  for (int j = 0; j < 4; ++j) {
+    quad.word[j] = load<math::Bits<V>>(words + (4 * block + j) * kBlockCounters + lane);
+  }
+  return quad;
+}
+
+template <class T>
+constexpr int kMostCounters = (kTile / math::kBlockElements<T> + 1) * kBlockCounters;
+
+template <math::Noise kKind, class T>
+void draws_from(const T* words, int64_t blocks, T* to) {
+  using V = Vector<T>;
+  for (int64_t block = 0; block < blocks; ++block, to += math::kBlockElements<V>) {
+    for (int lane = 0; lane < kBlockCounters; lane += kLanes<V>) {
+      const auto draws = math::draws_of<kKind, V>(load_quad<V>(words, block, lane));
+      TR_UNROLL
+      for (int j = 0; j < math::kDraws<V>; ++j)
+        store(to + j * kBlockCounters + lane, draws.draw[j]);
+    }
+  }
+}
+
 // Loops with short dependency chains overlap their iterations, where one long loop would not.
 template <class T>
-void fill_noise(const math::Key& key, int64_t first_block, int64_t blocks, T* to,
-                const Upcoming& upcoming) {
+TR_INLINE void normal_draws_from(const T* words, int64_t blocks, T* to, const Upcoming& upcoming) {
   using V = Vector<T>;
-  constexpr int kMostCounters = (kTile / math::kBlockElements<V> + 1) * kBlockCounters;
-  alignas(64) T words[4 * kMostCounters], radii[math::kPairs<V> * kMostCounters];
+  alignas(64) T radii[math::kPairs<V> * kMostCounters<T>];
   const auto for_each_pair = [&](auto visit) __attribute__((always_inline)) {
     for (int64_t block = 0; block < blocks; ++block) {
       TR_UNROLL
       for (int lane = 0; lane < kBlockCounters; lane += kLanes<V>) {
-        math::Quad<math::Bits<V>> quad;
-        TR_UNROLL
-        for (int j = 0; j < 4; ++j) {
-          quad.word[j] = load<math::Bits<V>>(words + (4 * block + j) * kBlockCounters + lane);
-        }
+        const auto quad = load_quad<V>(words, block, lane);
         TR_UNROLL
         for (int pair = 0; pair < math::kPairs<V>; ++pair) {
           visit(quad, pair, (block * math::kPairs<V> + pair) * kBlockCounters, lane);
@@ -60,7 +80,6 @@ void fill_noise(const math::Key& key, int64_t first_block, int64_t blocks, T* to
       }
     }
   };
-  fill_words<V>(key, first_block, blocks, words, upcoming);
   for_each_pair([&](const auto& quad, int pair, int64_t row, int lane)
                     __attribute__((always_inline)) {
                       store(radii + row + lane, math::radial_uniform<V>(quad, pair));
@@ -78,21 +97,35 @@ void fill_noise(const math::Key& key, int64_t first_block, int64_t blocks, T* to
       });
 }
 
+template <class T>
+void fill_noise(math::Noise kind, const math::Key& key, int64_t first_block, int64_t blocks, T* to,
+                const Upcoming& upcoming) {
+  alignas(64) T words[4 * kMostCounters<T>];
+  fill_words<Vector<T>>(key, first_block, blocks, words, upcoming);
+  switch (kind) {
+    case math::Noise::kNormal:
+      return normal_draws_from(words, blocks, to, upcoming);
+    case math::Noise::kSignedUniform:
+      return draws_from<math::Noise::kSignedUniform>(words, blocks, to);
+  }
+}
+
 }  // namespace
 
 template <class T>
-void noise_tile(const math::Key& key, int64_t first, int count, T* to, const Upcoming& upcoming) {
+void noise_tile(math::Noise kind, const math::Key& key, int64_t first, int count, T* to,
+                const Upcoming& upcoming) {
   constexpr int kBlock = math::kBlockElements<T>;
   const int skipped = first % kBlock;
   if (skipped == 0 && count % kBlock == 0)
-    return fill_noise(key, first / kBlock, count / kBlock, to, upcoming);
+    return fill_noise(kind, key, first / kBlock, count / kBlock, to, upcoming);
   alignas(64) T whole_blocks[kTile + kBlock];
-  fill_noise(key, first / kBlock, divide_up(skipped + count, kBlock), whole_blocks, upcoming);
+  fill_noise(kind, key, first / kBlock, divide_up(skipped + count, kBlock), whole_blocks, upcoming);
   std::copy_n(whole_blocks + skipped, count, to);
 }
 
-template void noise_tile(const math::Key&, int64_t, int, float*, const Upcoming&);
-template void noise_tile(const math::Key&, int64_t, int, double*, const Upcoming&);
+template void noise_tile(math::Noise, const math::Key&, int64_t, int, float*, const Upcoming&);
+template void noise_tile(math::Noise, const math::Key&, int64_t, int, double*, const Upcoming&);
 
 void philox_words(const math::Key& key, int64_t count, uint32_t* words) {
   constexpr int kBlock = math::kBlockElements<float>;

@@ -12,10 +12,11 @@ namespace torchreparam::cpu {
 template <class T>
 class Reader {
  public:
-  void open(const Map& map, const Operand& operand, const Box& box) {
+  void open(const Map& map, const Operand& operand, const Box& box, bool derives_apart) {
     operand_ = &operand;
     period_ = 0;
-    derives_ = derives_apart(map.input_count) && operand.derive != math::Derive::kNothing;
+    form_ = &map.forms[operand.form];
+    derives_ = is_by_form(operand.derive) || (derives_apart && is_simple(operand.derive));
     if (!operand.data && !operand.is_noise) {
       std::fill_n(buffer_, round_up(std::min<int64_t>(box.elements, kTile), kPad), T{});
       period_ = 1;
@@ -25,6 +26,7 @@ class Reader {
     offset_ = box.offset(operand.strides);
     if (operand.is_noise) {
       key_ = load_key(map.key, map.stream);
+      noise_ = map.noise;
     } else {
       keep_if_periodic(box);
     }
@@ -34,7 +36,7 @@ class Reader {
     if (period_ > 0) return period_ == 1 ? buffer_ : buffer_ + position % period_;
     const T* tile = fetch(position, count, buffer_);
     if (!derives_) return tile;
-    derive_tile(operand_->derive, tile, buffer_, count);
+    derive_tile(operand_->derive, *form_, tile, buffer_, count);
     return buffer_;
   }
 
@@ -48,7 +50,7 @@ class Reader {
     if (offset >= 0) {
       T* const to = kept ? kept + offset_ + offset : buffer_;
       if (kept) upcoming.add(to);
-      noise_tile(key_, offset_ + offset, count, to, upcoming);
+      noise_tile(noise_, key_, offset_ + offset, count, to, upcoming);
       return to;
     }
     // A box that is one element wide has no two neighbours in the stream.
@@ -59,7 +61,7 @@ class Reader {
           for (int64_t i = 0; i < rows * columns; i += run) {
             const int64_t within =
                 i / columns * layout_.strides[1] + i % columns * layout_.strides[0];
-            noise_tile(key_, offset_ + first + within, run, buffer_ + done + i);
+            noise_tile(noise_, key_, offset_ + first + within, run, buffer_ + done + i);
           }
         });
     std::fill(buffer_ + count, buffer_ + round_up(count, kPad), T{});
@@ -92,7 +94,7 @@ class Reader {
       const int count = std::min<int64_t>(kTile, period - done);
       const T* tile = fetch(done, count, buffer_ + done);
       if (operand_->derive != math::Derive::kNothing) {
-        derive_tile(operand_->derive, tile, buffer_ + done, count);
+        derive_tile(operand_->derive, *form_, tile, buffer_ + done, count);
       } else if (tile != buffer_ + done) {
         std::copy_n(tile, count, buffer_ + done);
       }
@@ -115,6 +117,8 @@ class Reader {
   int64_t offset_;
   int64_t period_;  // 0 unless the buffer holds all that the box needs
   bool derives_;
+  const math::Form* form_;
+  math::Noise noise_;
   math::Key key_;
 };
 

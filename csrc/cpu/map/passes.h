@@ -6,19 +6,20 @@
 
 namespace torchreparam::cpu {
 
-// A pass of many inputs is long, and faster if they are derived in loops of their own.
-constexpr bool derives_apart(int inputs) { return inputs >= 6; }
-
-// `underived` has a bit for each input whose Derive the loop is to apply as it reads.
 template <class T>
-using TileLoop = void (*)(math::Options, uint32_t underived, const T* const* inputs,
-                          T* const* outputs, int count);
+struct TileLoop {
+  // `underived` has a bit for each input whose simple Derive the loop is to apply as it reads.
+  void (*run)(math::Options, uint32_t underived, const T* const* inputs, T* const* outputs,
+              int count);
+  // A pass of many inputs is long, and faster if they are derived in loops of their own.
+  bool derives_apart;
+};
 
 template <class T>
 TileLoop<T> tile_loop(int pass);
 
 template <class T>
-void derive_tile(math::Derive how, const T* from, T* to, int count);
+void derive_tile(math::Derive how, const math::Form& form, const T* from, T* to, int count);
 
 // Tiles in memory that a pass is about to read or write. Making noise needs no memory, so they are
 // fetched meanwhile, a few lines at a time.
@@ -38,10 +39,10 @@ struct Upcoming {
   }
 };
 
-// Elements [first, first + count) of the key's Normal noise, with count <= kTile. This one writes
+// Elements [first, first + count) of the key's noise, with count <= kTile. This one writes
 // exactly `count` elements.
 template <class T>
-void noise_tile(const math::Key& key, int64_t first, int count, T* to,
+void noise_tile(math::Noise kind, const math::Key& key, int64_t first, int count, T* to,
                 const Upcoming& upcoming = {});
 
 }  // namespace torchreparam::cpu

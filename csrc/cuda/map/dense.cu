@@ -13,7 +13,8 @@ struct Input {
   float constant;
   Kind kind;
   DType dtype;
-  bool is_underived;
+  math::Derive derive;
+  FormIn<float> form;
 };
 
 template <class Pass, int kCount>
@@ -61,7 +62,7 @@ struct DenseMap {
     if (input.kind == Kind::kArray) return 0;
     Pack<float, 1> one{input.constant};
     if (input.kind == Kind::kOneElement) one.at[0] = read<float>(input.data, input.dtype, 0);
-    if (input.is_underived) derive<Pass, kInput>(one);
+    derive<Pass, kInput>(input.derive, [&] { return input.form; }, one);
     return one.at[0];
   }
 
@@ -76,8 +77,8 @@ struct DenseMap {
     if constexpr (kMayBeNoise<Pass, kInput>) {
       if (inputs[kInput].kind != Kind::kNoise) return;
       const int count = elements - tile < kTile ? elements - tile : kTile;
-      values = tile_noise<float, kCount>(load_key(key, stream), tile, count,
-                                         static_cast<float*>(shared_memory()));
+      values = tile_noise<kNoise<Pass, kInput>, float, kCount>(
+          load_key(key, stream), tile, count, static_cast<float*>(shared_memory()));
     }
   }
 
@@ -85,7 +86,7 @@ struct DenseMap {
   TR_DEVICE void finish(Values& values, float uniform) const {
     if (inputs[kInput].kind == Kind::kArray) {
       unpack(values, dtype());
-      if (inputs[kInput].is_underived) derive<Pass, kInput>(values);
+      derive<Pass, kInput>(inputs[kInput].derive, [&] { return inputs[kInput].form; }, values);
     } else if (inputs[kInput].kind != Kind::kNoise) {
       values = Values::of(uniform);
     }
@@ -102,8 +103,9 @@ void run_dense(const Map& map, DType dtype) {
   DenseMap<Pass, kCount> dense{};
   for (int i = 0; i < kInputs<Pass>; ++i) {
     const Operand& input = map.operands[i];
-    dense.inputs[i] = {input.data, float(input.constant), kind_of(input), input.dtype,
-                       input.derive != math::Derive::kNothing};
+    dense.inputs[i] = {input.data,     float(input.constant),
+                       kind_of(input), input.dtype,
+                       input.derive,   FormIn<float>::of(map.forms[input.form])};
   }
   for (int i = 0; i < kOutputs<Pass>; ++i) dense.outputs[i] = map.output(i).data;
   dense.elements = map.sizes[0];

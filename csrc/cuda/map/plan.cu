@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <numeric>
+#include <stdexcept>
 #include <vector>
 
 #include "cuda/team.cuh"
@@ -21,6 +22,25 @@ uint32_t summed_dims(const Map& map, const Operand& output) {
     dims |= (output.strides[dim] == 0 && map.sizes[dim] > 1) << dim;
   }
   return dims;
+}
+
+// The first input of the map that has this one's strides. Those that are made from one argument do.
+int first_alike(const Map& map, int input) {
+  const int64_t* const strides = map.operands[input].strides;
+  const auto is_alike = [&](const Operand& other) {
+    return other.data && std::equal(strides, strides + map.dims, other.strides);
+  };
+  return std::find_if(map.operands, map.operands + input, is_alike) - map.operands;
+}
+
+int count_strides(const Map& map) {
+  int count = 0;
+  for (int i = 0; i < map.operand_count(); ++i) {
+    if (map.operands[i].data && (i >= map.input_count || first_alike(map, i) == i))
+      count += map.dims;
+  }
+  if (count > Plan::kStrides) throw std::length_error("too many dimensions of different strides");
+  return count;
 }
 
 // A map whose sums are all over the same dimensions.
@@ -98,14 +118,14 @@ class Planner {
  private:
   void add_job(Map& map, uint32_t summed) {
     const Tiling tiling(map, summed);
-    const int strides = map.dims * std::count_if(map.operands, map.operands + map.operand_count(),
-                                                 [](const Operand& each) { return each.data; });
+    const int strides = count_strides(map);
     const bool fits = jobs_ < Plan::kJobs && ports_ + map.operand_count() <= Plan::kPorts &&
-                      dims_ + map.dims <= Plan::kDims && strides_ + strides <= Plan::kStrides;
-    static_assert(kMaxDims * (kMaxInputs + kMaxOutputs) <= Plan::kStrides);
+                      dims_ + map.dims <= Plan::kDims && strides_ + strides <= Plan::kStrides &&
+                      (forms_ == 0 || map.form_count == 0 || has_forms_of(map));
     if (!fits || map.pass != pass_ || map.in_double != in_double_) flush();
     pass_ = map.pass;
     in_double_ = map.in_double;
+    if (forms_ == 0) std::copy_n(map.forms, forms_ = map.form_count, plan_.forms);
 
     Job& job = plan_.jobs[jobs_++] = {map.key, map.stream, map.options};
     job.first_port = ports_;
@@ -125,16 +145,22 @@ class Planner {
     job.split_stride = tiling.sums;
     job.end_block = blocks_ += blocks_for(job.items);
     for (int dim = 0; dim < map.dims; ++dim) plan_.sizes[dims_++] = Divider::by(map.sizes[dim]);
-    for (int i = 0; i < map.operand_count(); ++i) {
-      add_port(job, tiling, map.operands[i], i < map.input_count);
-    }
+    for (int i = 0; i < map.operand_count(); ++i) add_port(job, tiling, i);
     sum_arrays_ = std::max<int>(sum_arrays_, job.sum_arrays);
   }
 
-  void add_port(Job& job, const Tiling& tiling, Operand operand, bool is_input) {
+  bool has_forms_of(const Map& map) const {
+    return map.form_count <= forms_ &&
+           std::equal(map.forms, map.forms + map.form_count, plan_.forms);
+  }
+
+  void add_port(Job& job, const Tiling& tiling, int index) {
+    Operand operand = tiling.map.operands[index];
+    const bool is_input = index < tiling.map.input_count;
     Port& port = plan_.ports[ports_++] = {};
     port.access = tiling.access(operand);
-    port.is_underived = operand.derive != math::Derive::kNothing;
+    port.derive = operand.derive;
+    port.form = operand.form;
     port.repeats = is_input && tiling.repeats(operand);
     if (!is_input && summed_dims(tiling.map, operand) != 0) {
       port.access = Access::kSummed;
@@ -145,7 +171,9 @@ class Planner {
     port.constant = operand.constant;
     if (!operand.data) return;
     port.data = operand.data;
-    port.first_stride = strides_;
+    const int alike = is_input ? first_alike(tiling.map, index) : index;
+    port.first_stride = alike < index ? plan_.ports[job.first_port + alike].first_stride : strides_;
+    if (alike < index) return;
     for (int dim = 0; dim < job.dims; ++dim) plan_.strides[strides_++] = operand.strides[dim];
   }
 
@@ -169,11 +197,11 @@ class Planner {
   void flush() {
     if (jobs_ == 0) return;
     (in_double_ ? launch_plan<double> : launch_plan<float>)(pass_, plan_, blocks_, sum_arrays_);
-    jobs_ = ports_ = dims_ = strides_ = blocks_ = sum_arrays_ = 0;
+    jobs_ = ports_ = dims_ = strides_ = forms_ = blocks_ = sum_arrays_ = 0;
   }
 
   Plan plan_{};
-  int jobs_ = 0, ports_ = 0, dims_ = 0, strides_ = 0, blocks_ = 0, sum_arrays_ = 0;
+  int jobs_ = 0, ports_ = 0, dims_ = 0, strides_ = 0, forms_ = 0, blocks_ = 0, sum_arrays_ = 0;
   int pass_ = 0;
   bool in_double_ = false;
   std::deque<Scratch<double>> scratch_;

@@ -32,7 +32,8 @@ struct Port {
   uint16_t first_stride;
   DType dtype;
   Access access;
-  bool is_underived;
+  math::Derive derive;
+  uint8_t form;  // which of the plan's
   bool repeats;  // an input that is the same for every tile, and so is loaded and derived once
   uint8_t sums;  // which of the job's arrays of sums is this output's
 };
@@ -59,10 +60,11 @@ struct Job {
 
 // It travels as the kernel's parameter, so a launch copies nothing else and a graph can keep it.
 struct Plan {
-  static constexpr int kJobs = 10, kPorts = 52, kDims = 24, kStrides = 208;
+  static constexpr int kJobs = 10, kPorts = 60, kDims = 24, kStrides = 192;
 
   Job jobs[kJobs];
   Port ports[kPorts];
+  math::Form forms[math::kMaxForms];
   Divider sizes[kDims];
   int64_t strides[kStrides];
 };

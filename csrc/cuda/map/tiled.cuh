@@ -185,7 +185,7 @@ struct TiledMap {
         const Range tile = tiles.tile(group, step), pack = tiles.pack_of(tile);
         const bool packed[] = {start(tiles, tiles.port(kInput), in[kInput], pack, again)...};
         (draw<kInput>(tiles, in[kInput], tile), ...);
-        (finish<kInput>(tiles.port(kInput), in[kInput], packed[kInput], again), ...);
+        (finish<kInput>(tiles, in[kInput], packed[kInput], again), ...);
         if (pack.count <= 0) continue;
         Values out[kOutputs<Pass>];
         apply<Pass>(job.options, in, out, indices);
@@ -221,15 +221,20 @@ struct TiledMap {
   static TR_DEVICE void draw(Tiles<T> tiles, Values& values, Range tile) {
     if constexpr (kMayBeNoise<Pass, kInput>) {
       if (tiles.port(kInput).access != Access::kNoise) return;
-      values = tile_noise<T, kPackOf<T>>(load_key(tiles.job.key, tiles.job.stream), tile.first,
-                                         tile.count, tiles.shared().noise);
+      values = tile_noise<kNoise<Pass, kInput>, T, kPackOf<T>>(
+          load_key(tiles.job.key, tiles.job.stream), tile.first, tile.count, tiles.shared().noise);
     }
   }
 
   template <int kInput>
-  static TR_DEVICE void finish(const Port& port, Values& values, bool packed, bool again) {
+  static TR_DEVICE void finish(Tiles<T> tiles, Values& values, bool packed, bool again) {
+    const Port& port = tiles.port(kInput);
     if (packed) unpack(values, port.dtype);
-    if (port.is_underived && !(port.repeats && again)) derive<Pass, kInput>(values);
+    const auto form = [&] {
+      const math::Form& wide = tiles.plan.forms[port.form];
+      return FormIn<T>{wide.kind, T(wide.factor), T(wide.low), T(wide.high)};
+    };
+    if (!(port.repeats && again)) derive<Pass, kInput>(port.derive, form, values);
   }
 
   static TR_DEVICE void put(Tiles<T> tiles, const Port& port, const Values& values, Range pack) {

@@ -44,23 +44,14 @@ struct Squash {
     return select(abs(u) < 0.5f, fma(width(), tanh(), low + high) * 0.5f, from_bound);
   }
 
-  // The gradient of the arguments, from that of the value and a further one of u.
-  TR_INLINE auto pull_back(V grad_value, V grad_u, V noise, V scale, bool is_log) const {
-    const V grad_loc = fma(grad_value, slope(), grad_u), grad_scale = grad_loc * noise;
-    return results(grad_loc, is_log ? grad_scale * scale : grad_scale, grad_value * share_above(),
-                   grad_value * share_below());
-  }
-
-  // The same, with a gradient of the log-prob too.
-  TR_INLINE auto pathwise(Options options, V grad_value, V grad_log_prob, V noise, V scale) const {
-    auto found = pull_back(grad_value, grad_log_prob * 2 * tanh(), noise, scale, options.is_log(1));
-    if (!options.is_used(1)) return found;
-    const V of_scale = Divisor<V>{scale, options.is_log(1)}.chain(grad_log_prob);
-    const V of_width = unless_masked(grad_log_prob, grad_log_prob / width());
-    found.value[1] -= unless_masked(grad_log_prob, of_scale);
-    found.value[2] += of_width;
-    found.value[3] -= of_width;
-    return found;
+  // To loc, scale, the scale's log and the bounds, from the gradients of the value and its
+  // log-prob.
+  TR_INLINE auto pathwise(Options options, V grad_value, V grad_log_prob, V noise) const {
+    const V grad_loc = fma(grad_value, slope(), grad_log_prob * 2 * tanh());
+    const V of_width =
+        options.is_used(1) ? unless_masked(grad_log_prob, grad_log_prob / width()) : V{};
+    return results(grad_loc, grad_loc * noise, -grad_log_prob,
+                   grad_value * share_above() + of_width, grad_value * share_below() - of_width);
   }
 
   // The log-prob's gradient to the value, and whether the value can carry it.
@@ -73,13 +64,12 @@ struct Squash {
   }
 };
 
-// The log-prob's gradient to (loc, scale, low, high) with the value held still. The value lies
-// `below` above low and `above` below high.
+// The log-prob's gradient to loc, the scale's log and the bounds, with the value held still. The
+// value lies `below` above low and `above` below high.
 template <class V>
 TR_INLINE auto squashed_score(V grad, V z, Divisor<V> scale, V below, V above, V width) {
   const V pull = grad * z, grad_loc = scale.divide(pull), of_width = grad / width;
-  return results(grad_loc, scale.chain(fma(pull, z, -grad)),
-                 fma(grad_loc, 0.5f, grad) / below - of_width,
+  return results(grad_loc, fma(pull, z, -grad), fma(grad_loc, 0.5f, grad) / below - of_width,
                  fma(grad_loc, 0.5f, -grad) / above + of_width);
 }
 
@@ -92,11 +82,11 @@ TR_INLINE auto squashed_score(V grad, V noise, Divisor<V> scale, const Squash<V>
 }
 
 struct TanhNormalRsample {
-  static constexpr Signature kSignature = Signature{"tanh_normal_rsample", 4, 1};
+  static constexpr Signature kSignature = Signature{"tanh_normal", "rsample", 4, 1};
 
   struct Forward {
     static constexpr Source kSources[] = {argument(0), scale_of(1), argument(2), argument(3),
-                                          noise()};
+                                          kNormalNoise};
     template <class V>
     static TR_INLINE auto apply(Options, V loc, V scale, V low, V high, V noise) {
       return results(Squash<V>(fma(scale, noise, loc), low, high).value());
@@ -105,80 +95,88 @@ struct TanhNormalRsample {
 
   struct Backward {
     static constexpr Source kSources[] = {gradient(0), argument(0), scale_of(1),
-                                          argument(2), argument(3), noise()};
+                                          argument(2), argument(3), kNormalNoise};
+    static constexpr Source kTargets[] = {argument(0), scale_of(1), argument(2), argument(3)};
     template <class V>
-    static TR_INLINE auto apply(Options options, V grad, V loc, V scale, V low, V high, V noise) {
+    static TR_INLINE auto apply(Options, V grad, V loc, V scale, V low, V high, V noise) {
       const Squash<V> at(fma(scale, noise, loc), low, high);
-      return at.pull_back(grad, V{}, noise, scale, options.is_log(1));
+      const V grad_loc = grad * at.slope();
+      return results(grad_loc, grad_loc * noise, grad * at.share_above(), grad * at.share_below());
     }
   };
 };
 
 struct TanhNormalRsampleAndLogProb {
   static constexpr Signature kSignature =
-      Signature{"tanh_normal_rsample_and_log_prob", 4, 2}.summing(1);
+      Signature{"tanh_normal", "rsample_and_log_prob", 4, 2}.summing(1);
 
   struct Forward {
     static constexpr Source kSources[] = {argument(0), scale_of(1), log_scale_of(1),
-                                          argument(2), argument(3), noise()};
+                                          argument(2), argument(3), kNormalNoise};
     template <class V>
     static TR_INLINE auto apply(Options, V loc, V scale, V log_scale, V low, V high, V noise) {
       const Squash<V> at(fma(scale, noise, loc), low, high);
-      return results(at.value(), normal_log_density(noise, log_scale) -
+      return results(at.value(), Normal::log_density(noise, log_scale) -
                                      log_squash_slope(at.u, at.odds, at.width()));
     }
   };
 
   struct Backward {
     static constexpr Source kSources[] = {gradient(0), gradient(1), argument(0), scale_of(1),
-                                          argument(2), argument(3), noise()};
+                                          argument(2), argument(3), kNormalNoise};
+    static constexpr Source kTargets[] = {argument(0), scale_of(1), log_scale_of(1), argument(2),
+                                          argument(3)};
     template <class V>
     static TR_INLINE auto apply(Options options, V grad_value, V grad_log_prob, V loc, V scale,
                                 V low, V high, V noise) {
       const Squash<V> at(fma(scale, noise, loc), low, high);
-      return at.pathwise(options, grad_value, grad_log_prob, noise, scale);
+      return at.pathwise(options, grad_value, grad_log_prob, noise);
     }
   };
 };
 
 struct TanhNormalSampleAndLogProb {
   static constexpr Signature kSignature =
-      Signature{"tanh_normal_sample_and_log_prob", 4, 2}.summing(1).with_constant(0);
+      Signature{"tanh_normal", "sample_and_log_prob", 4, 2}.summing(1).with_constant(0);
 
   using Forward = TanhNormalRsampleAndLogProb::Forward;
 
   struct Backward {
     static constexpr Source kSources[] = {gradient(1), argument(0), scale_of(1), divisor_of(1),
-                                          argument(2), argument(3), noise()};
+                                          argument(2), argument(3), kNormalNoise};
+    static constexpr Source kTargets[] = {argument(0), log_scale_of(1), argument(2), argument(3)};
     template <class V>
-    static TR_INLINE auto apply(Options options, V grad, V loc, V scale, V divisor, V low, V high,
+    static TR_INLINE auto apply(Options, V grad, V loc, V scale, Divisor<V> divisor, V low, V high,
                                 V noise) {
       const Squash<V> at(fma(scale, noise, loc), low, high);
-      return squashed_score<V>(grad, noise, {divisor, options.is_log(1)}, at);
+      return squashed_score(grad, noise, divisor, at);
     }
   };
 };
 
-// As NormalPathOnly. What can't come by way of the value is the whole gradient less the score.
+// As LocationScale::PathOnly. What can't come by way of the value is the whole gradient less the
+// score.
 struct TanhNormalPathOnly {
   static constexpr Signature kSignature =
-      Signature{"tanh_normal_path_only", 4, 2}.summing(1).followed_by("tanh_normal_through_draw");
+      Signature{"tanh_normal", "path_only", 4, 2}.summing(1).followed_by("through_draw");
 
   using Forward = TanhNormalRsampleAndLogProb::Forward;
 
   struct Backward {
     static constexpr Source kSources[] = {gradient(0),   gradient(1), argument(0), scale_of(1),
-                                          divisor_of(1), argument(2), argument(3), noise()};
+                                          divisor_of(1), argument(2), argument(3), kNormalNoise};
+    static constexpr Source kTargets[] = {argument(0), scale_of(1), log_scale_of(1), argument(2),
+                                          argument(3)};
     template <class V>
     static TR_INLINE auto apply(Options options, V grad_value, V grad_log_prob, V loc, V scale,
-                                V divisor, V low, V high, V noise) {
+                                Divisor<V> divisor, V low, V high, V noise) {
       const Squash<V> at(fma(scale, noise, loc), low, high);
       const V grad = select(at.passes(options, scale), V{}, grad_log_prob);
-      auto found = at.pathwise(options, grad_value, grad, noise, scale);
+      auto found = at.pathwise(options, grad_value, grad, noise);
       if (!TR_RARELY(grad != 0)) return found;
-      const auto score = squashed_score<V>(grad, noise, {divisor, options.is_log(1)}, at);
+      const auto score = squashed_score(grad, noise, divisor, at);
       TR_UNROLL
-      for (int i = 0; i < 4; ++i) found.value[i] -= unless_masked(grad, score.value[i]);
+      for (int i = 0; i < 4; ++i) found.value[i + (i > 0)] -= unless_masked(grad, score.value[i]);
       return found;
     }
   };
@@ -187,18 +185,19 @@ struct TanhNormalPathOnly {
 // (loc, scale, low, high, value) -> 0, with the log-prob's gradient to the value alone.
 struct TanhNormalThroughDraw {
   static constexpr Signature kSignature =
-      Signature{"tanh_normal_through_draw", 5, 1}.summing(0).taking_draw(4);
+      Signature{"tanh_normal", "through_draw", 5, 1}.summing(0).taking_draw(4);
 
   using Forward = Zero;
 
   struct Backward {
     static constexpr Source kSources[] = {gradient(0), argument(0), scale_of(1),
-                                          argument(2), argument(3), noise()};
+                                          argument(2), argument(3), kNormalNoise};
+    static constexpr Source kTargets[] = {argument(4)};
     template <class V>
     static TR_INLINE auto apply(Options options, V grad, V loc, V scale, V low, V high, V noise) {
       const Squash<V> at(fma(scale, noise, loc), low, high);
       const V grad_value = select(at.passes(options, scale), at.to_value(grad, noise, scale), 0);
-      return results(V{}, V{}, V{}, V{}, grad_value);
+      return results(grad_value);
     }
   };
 };
@@ -208,24 +207,25 @@ struct TanhNormalThroughDraw {
 // two have terms in 1 / scale that cancel, so below a scale of 2^-9 the parameters get the total.
 struct TanhNormalOwnLogProb {
   static constexpr Signature kSignature =
-      Signature{"tanh_normal_own_log_prob", 5, 2}.summing(1).with_constant(0).taking_draw(4);
+      Signature{"tanh_normal", "own_log_prob", 5, 2}.summing(1).with_constant(0).taking_draw(4);
 
   using Forward = TanhNormalRsampleAndLogProb::Forward;
 
   struct Backward {
     static constexpr Source kSources[] = {gradient(1), argument(0), scale_of(1),
-                                          argument(2), argument(3), noise()};
+                                          argument(2), argument(3), kNormalNoise};
+    static constexpr Source kTargets[] = {argument(0), scale_of(1), log_scale_of(1),
+                                          argument(2), argument(3), argument(4)};
     template <class V>
     static TR_INLINE auto apply(Options options, V grad, V loc, V scale, V low, V high, V noise) {
       const Squash<V> at(fma(scale, noise, loc), low, high);
       const auto passes = at.passes(options, scale) & (scale >= 0x1p-9f);
-      const auto total = at.pathwise(options, V{}, grad, noise, scale);
-      auto found = squashed_score<V>(grad, noise, {scale, false}, at);
-      if (options.is_log(1)) found.value[1] *= scale;
-      TR_UNROLL
-      for (int i = 0; i < 4; ++i) found.value[i] = select(passes, found.value[i], total.value[i]);
-      const V* of = found.value;
-      return results(of[0], of[1], of[2], of[3],
+      const auto total = at.pathwise(options, V{}, grad, noise);
+      const auto score = squashed_score<V>(grad, noise, {scale}, at);
+      const V *all = total.value, *own = score.value;
+      return results(select(passes, own[0], all[0]), select(passes, V{}, all[1]),
+                     select(passes, own[1], all[2]), select(passes, own[2], all[3]),
+                     select(passes, own[3], all[4]),
                      select(passes, at.to_value(grad, noise, scale), 0));
     }
   };
@@ -241,27 +241,28 @@ TR_INLINE V unsquash(V value, V low, V high) {
 
 // (value, loc, scale, low, high) -> log_prob
 struct TanhNormalLogProb {
-  static constexpr Signature kSignature = Signature{"tanh_normal_log_prob", 5, 1}.summing(0);
+  static constexpr Signature kSignature = Signature{"tanh_normal", "log_prob", 5, 1}.summing(0);
 
   struct Forward {
     static constexpr Source kSources[] = {argument(0),     argument(1), divisor_of(2),
                                           log_scale_of(2), argument(3), argument(4)};
     template <class V>
-    static TR_INLINE auto apply(Options options, V value, V loc, V divisor, V log_scale, V low,
+    static TR_INLINE auto apply(Options, V value, V loc, Divisor<V> scale, V log_scale, V low,
                                 V high) {
       const V u = unsquash(value, low, high), below = value - low, above = high - value;
-      const V z = Divisor<V>{divisor, options.is_log(2)}.divide(u - loc);
+      const V z = scale.divide(u - loc);
       const V odds = smaller(below, above) / larger(below, above);
-      return results(normal_log_density(z, log_scale) - log_squash_slope(u, odds, high - low));
+      return results(Normal::log_density(z, log_scale) - log_squash_slope(u, odds, high - low));
     }
   };
 
   struct Backward {
     static constexpr Source kSources[] = {gradient(0),   argument(0), argument(1),
                                           divisor_of(2), argument(3), argument(4)};
+    static constexpr Source kTargets[] = {argument(0), argument(1), log_scale_of(2), argument(3),
+                                          argument(4)};
     template <class V>
-    static TR_INLINE auto apply(Options options, V grad, V value, V loc, V divisor, V low, V high) {
-      const Divisor<V> scale{divisor, options.is_log(2)};
+    static TR_INLINE auto apply(Options, V grad, V value, V loc, Divisor<V> scale, V low, V high) {
       const V z = scale.divide(unsquash(value, low, high) - loc);
       const auto score = squashed_score(grad, z, scale, value - low, high - value, high - low);
       const V* of = score.value;
@@ -270,5 +271,9 @@ struct TanhNormalLogProb {
     }
   };
 };
+
+using TanhNormalOps =
+    List<TanhNormalRsample, TanhNormalRsampleAndLogProb, TanhNormalSampleAndLogProb,
+         TanhNormalPathOnly, TanhNormalThroughDraw, TanhNormalOwnLogProb, TanhNormalLogProb>;
 
 }  // namespace torchreparam::math

@@ -46,11 +46,10 @@ using Element = typename ElementOf<V>::Type;
     return twin(x op y.a, x op y.b);                    \
   }
 
-#define TR_TWIN_ASSIGN(op)                            \
-  template <class V>                                  \
-  TR_INLINE void operator op(Twin<V>& x, Twin<V> y) { \
-    x.a op y.a;                                       \
-    x.b op y.b;                                       \
+#define TR_TWIN_ASSIGN(op)                                \
+  template <class V, class Other>                         \
+  TR_INLINE void operator op## = (Twin<V> & x, Other y) { \
+    x = x op y;                                           \
   }
 
 #define TR_TWIN_UNARY(name, op)    \
@@ -62,10 +61,13 @@ using Element = typename ElementOf<V>::Type;
 // clang-format off
 TR_TWIN_BINARY(+) TR_TWIN_BINARY(-) TR_TWIN_BINARY(*) TR_TWIN_BINARY(/)
 TR_TWIN_BINARY(&) TR_TWIN_BINARY(|) TR_TWIN_BINARY(^) TR_TWIN_BINARY(<<) TR_TWIN_BINARY(>>)
-TR_TWIN_BINARY(<) TR_TWIN_BINARY(>) TR_TWIN_BINARY(>=) TR_TWIN_BINARY(==) TR_TWIN_BINARY(!=)
-TR_TWIN_ASSIGN(+=) TR_TWIN_ASSIGN(-=) TR_TWIN_ASSIGN(*=)
+TR_TWIN_BINARY(<) TR_TWIN_BINARY(<=) TR_TWIN_BINARY(>) TR_TWIN_BINARY(>=)
+TR_TWIN_BINARY(==) TR_TWIN_BINARY(!=)
+TR_TWIN_ASSIGN(+) TR_TWIN_ASSIGN(-) TR_TWIN_ASSIGN(*) TR_TWIN_ASSIGN(/)
+TR_TWIN_ASSIGN(&) TR_TWIN_ASSIGN(|) TR_TWIN_ASSIGN(^)
 TR_TWIN_UNARY(operator-, -) TR_TWIN_UNARY(operator~, ~) TR_TWIN_UNARY(operator!, !)
-TR_TWIN_UNARY(signed_to_float, signed_to_float)
+TR_TWIN_UNARY(signed_to_float, signed_to_float) TR_TWIN_UNARY(sqrt, sqrt)
+TR_TWIN_UNARY(as_high_words, as_high_words)
 #undef TR_TWIN_BINARY
 #undef TR_TWIN_ASSIGN
 #undef TR_TWIN_UNARY
@@ -100,6 +102,12 @@ TR_INLINE Twin<V> larger(Twin<V> x, Twin<V> y) {
 template <class V>
 TR_INLINE Twin<V> smaller(Twin<V> x, Twin<V> y) {
   return {smaller(x.a, y.a), smaller(x.b, y.b)};
+}
+
+template <class Words>
+TR_INLINE Product<Twin<Words>> multiply_wide(Twin<Words> words, uint32_t factor) {
+  const auto a = multiply_wide(words.a, factor), b = multiply_wide(words.b, factor);
+  return {{a.high, b.high}, {a.low, b.low}};
 }
 
 // Half by half, for a copy of the whole would go through memory.

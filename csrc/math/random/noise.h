@@ -1,12 +1,12 @@
-// Standard Normal noise by Box-Muller, and the map from counters to elements.
+// Each kind of noise from Philox's words, and the map from counters to elements.
 //
 // Sixteen consecutive counters make one block. A counter gives kDraws<V> draws, and its j-th draw
 // is element 16 j + (counter mod 16) of the block. So any number of lanes that divides 16 stores
 // whole vectors with no shuffle, and element i depends on the key and on i alone.
 #pragma once
 
+#include "math/formula.h"
 #include "math/random/philox.h"
-#include "math/special/elementary.h"
 
 namespace torchreparam::math {
 
@@ -79,6 +79,32 @@ TR_INLINE Draws<V> normal_draws(const Quad<Bits<V>>& words) {
     draws.draw[2 * pair + 1] = b;
   }
   return draws;
+}
+
+// Uniform on [-1, 1], and never 0. A draw's first word gives the sign by its top bit, and the size
+// by the rest. The size reaches down to 2^-32 for floats, and to 2^-64 for doubles.
+template <class V>
+TR_INLINE Draws<V> signed_uniform_draws(const Quad<Bits<V>>& words) {
+  Draws<V> draws;
+  TR_UNROLL
+  for (int j = 0; j < kDraws<V>; ++j) {
+    const Bits<V> first = words.word[kSingle<V> ? j : 2 * j], rest = first & 0x7FFFFFFF;
+    V half;
+    if constexpr (kSingle<V>) {
+      half = open_uniform<V>(rest);
+    } else {
+      half = open_uniform<V>(rest, words.word[2 * j + 1]);
+    }
+    draws.draw[j] =
+        bit_cast<V>(to_bits(half * 2) ^ ((first & 0x80000000) << (kSingle<V> ? 0 : 32)));
+  }
+  return draws;
+}
+
+template <Noise kKind, class V>
+TR_INLINE Draws<V> draws_of(const Quad<Bits<V>>& words) {
+  if constexpr (kKind == Noise::kNormal) return normal_draws<V>(words);
+  if constexpr (kKind == Noise::kSignedUniform) return signed_uniform_draws<V>(words);
 }
 
 }  // namespace torchreparam::math

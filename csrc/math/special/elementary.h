@@ -96,6 +96,12 @@ TR_INLINE V less_one(V x, V exp_of_x) {
   return select(abs(x) < 0.34f, fma(x * x, exp_remainder(x), x), exp_of_x - 1);
 }
 
+// log(1 + exp(x)), given exp(-|x|). Within 4.5 ulp.
+template <class V>
+TR_INLINE V softplus(V x, V odds) {
+  return at_least(x, 0) + fma(odds * odds, log1p_remainder(odds), odds);
+}
+
 template <class V>
 struct Direction {
   V cosine, sine;

@@ -137,45 +137,55 @@ inline Tensor add_up(at::TensorList terms) {
   return sum;
 }
 
-// A generator, or none for the default one, or the key itself.
-using KeySource = std::optional<std::variant<at::Generator, Tensor>>;
+// A generator, or none for the default one. Or else each call's own key or noise.
+using Randomness = std::optional<std::variant<at::Generator, variable_list>>;
 
-inline Tensor key_from(const KeySource& source, bool is_needed) {
-  if (const Tensor* key = source ? std::get_if<Tensor>(&*source) : nullptr) {
-    check_key(*key);
-    return is_needed ? *key : Tensor();
+inline const variable_list* given_in(const Randomness& source, size_t calls) {
+  const variable_list* given = source ? std::get_if<variable_list>(&*source) : nullptr;
+  if (!given) return nullptr;
+  TORCH_CHECK_VALUE(given->size() == calls, "give one key or one tensor of noise for each call");
+  for (const Tensor& each : *given) {
+    check_ordinary(each);
+    if (!each.is_floating_point()) check_key(each);
+    TORCH_CHECK_VALUE(!each.requires_grad(), "the kernels give no gradient to their noise");
   }
-  if (!is_needed) return {};
-  return source ? draw_key(std::get<at::Generator>(*source)) : draw_key(std::nullopt);
+  return given;
 }
 
 // Calls of one op and one dtype. `all_arguments` holds those of each call in turn, and so does the
 // result with their outputs. With `total`, the summed outputs are added up into one, which comes
 // last. There is a node only if a gradient is wanted.
 inline variable_list run_calls(at::TensorList all_arguments, c10::ArrayRef<Call> calls, bool total,
-                               const KeySource& source) {
+                               const Randomness& source) {
   const math::Signature& signature = calls[0].signature();
-  const Tensor key = key_from(source, calls[0].op().draws());
+  const bool draws = calls[0].op().noise.has_value();
+  const variable_list* const given = given_in(source, calls.size());
+  Tensor key;
+  if (draws && !given)
+    key = draw_key(source ? std::optional(std::get<at::Generator>(*source)) : std::nullopt);
+  const int sequel_op =
+      signature.sequel ? op_named(std::string(signature.family) + "_" + signature.sequel) : -1;
   const bool records = at::GradMode::is_enabled();
   Record record{total, false}, sequel{true, true};
   variable_list results, terms;
   {
     const at::NoGradGuard no_grad;
     Launch launch;
-    for (uint32_t stream = 0; stream < calls.size(); ++stream) {
+    for (uint32_t index = 0; index < calls.size(); ++index) {
       const at::TensorList arguments = take(all_arguments, signature.arguments);
       const bool wanted = records && any_requires_grad(arguments);
-      Tensor randomness = key;
+      const uint32_t stream = given ? 0 : index;
+      Tensor randomness = draws && given ? (*given)[index] : key;
       variable_list outputs =
-          calls[stream].add_forward(launch, arguments, randomness, stream, wanted, total);
+          calls[index].add_forward(launch, arguments, randomness, stream, wanted, total);
       if (total) terms.push_back(std::move(outputs.back()));
       outputs.resize(outputs.size() - total);
       results.insert(results.end(), outputs.begin(), outputs.end());
-      if (wanted) record.add(calls[stream], stream, arguments, outputs, randomness);
+      if (wanted) record.add(calls[index], stream, arguments, outputs, randomness);
       if (wanted && signature.sequel) {
         variable_list with_draw = arguments.vec();
         with_draw.push_back(outputs[0]);
-        sequel.add(calls[stream].sequel(), stream, with_draw, {}, randomness);
+        sequel.add(calls[index].sequel(sequel_op), stream, with_draw, {}, randomness);
         const auto draw = sequel.arguments.end() - 1;  // which alone gets a gradient
         for (auto each = draw - arguments.size(); each != draw; ++each) *each = each->detach();
       }
@@ -196,13 +206,13 @@ inline variable_list run_calls(at::TensorList all_arguments, c10::ArrayRef<Call>
   return results;
 }
 
-// One call's logs, shape and event dimensions.
-using Member = std::tuple<uint32_t, std::vector<int64_t>, int64_t>;
+// One call's forms, shape and event dimensions.
+using Member = std::tuple<Forms, std::vector<int64_t>, int64_t>;
 
 // Many calls of one op, with the total of its summed output if it has one.
 inline variable_list run_members(const std::string& name, const variable_list& arguments,
                                  const std::vector<Member>& members, at::ScalarType dtype,
-                                 const KeySource& source) {
+                                 const Randomness& source) {
   const int op = op_named(name);
   const size_t count = kOps[op].signature.arguments;
   TORCH_CHECK_VALUE(!members.empty() && arguments.size() == count * members.size(), name, " takes ",
@@ -210,9 +220,9 @@ inline variable_list run_members(const std::string& name, const variable_list& a
   const OnDevice on_device(arguments);
   std::vector<Call> calls;
   calls.reserve(members.size());
-  for (const auto& [logs, shape, event_dims] : members) {
+  for (const auto& [forms, shape, event_dims] : members) {
     const at::TensorList own(&arguments[count * calls.size()], count);
-    calls.emplace_back(op, own, logs, shape, dtype, event_dims);
+    calls.emplace_back(op, own, forms, shape, dtype, event_dims);
   }
   return run_calls(arguments, calls, kOps[op].signature.summed >= 0, source);
 }

@@ -4,54 +4,21 @@
 #include <ATen/ExpandUtils.h>
 
 #include "ops/fallback.h"
+#include "ops/map/table.h"
 #include "ops/noise.h"
 
 namespace torchreparam::ops {
-
-struct Pass {
-  int id;
-  c10::ArrayRef<math::Source> sources;
-};
-
-struct Op {
-  math::Signature signature;
-  Pass forward, backward;
-
-  bool draws() const {
-    return std::any_of(backward.sources.begin(), backward.sources.end(),
-                       [](math::Source source) { return source.role == math::Source::kNoise; });
-  }
-};
-
-template <class Formula>
-constexpr Pass pass_of() {
-  return {math::kPassId<Formula>, Formula::kSources};
-}
-
-template <class... Formula>
-constexpr std::array<Op, sizeof...(Formula)> table_of(math::List<Formula...>) {
-  return {Op{Formula::kSignature, pass_of<typename Formula::Forward>(),
-             pass_of<math::Masked<typename Formula::Backward>>()}...};
-}
-
-inline constexpr auto kOps = table_of(math::Ops{});
-
-inline int op_named(std::string_view name) {
-  const auto op = std::find_if(kOps.begin(), kOps.end(),
-                               [&](const Op& each) { return each.signature.name == name; });
-  TORCH_CHECK_VALUE(op != kOps.end(), "there is no op named ", name);
-  return op - kOps.begin();
-}
 
 // All that backward needs to know of a call but its tensors. It travels as a list of integers.
 class Call {
  public:
   // The result's shape is the broadcast of `shape` and the arguments'.
-  Call(int op, at::TensorList arguments, uint32_t logs, IntArrayRef shape, at::ScalarType dtype,
-       int64_t event_dims)
-      : op_(op), logs_(logs), dtype_(dtype), event_dims_(event_dims), shape_(shape) {
-    TORCH_CHECK_TYPE(int(arguments.size()) == signature().arguments, signature().name, " takes ",
+  Call(int op, at::TensorList arguments, const Forms& forms, IntArrayRef shape,
+       at::ScalarType dtype, int64_t event_dims)
+      : op_(op), dtype_(dtype), event_dims_(event_dims), shape_(shape) {
+    TORCH_CHECK_TYPE(int(arguments.size()) == signature().arguments, kOps[op].name, " takes ",
                      signature().arguments, " tensors, but got ", arguments.size());
+    TORCH_CHECK_VALUE(forms.size() <= arguments.size(), "there are more forms than arguments");
     TORCH_CHECK_TYPE(kernel_dtype(dtype), "dtype must be floating-point, not ", dtype);
     in_double_ = dtype == at::kDouble;
     for (const Tensor& argument : arguments) {
@@ -63,7 +30,8 @@ class Call {
         shape_.assign(wider.begin(), wider.end());
       }
       in_double_ |= argument.scalar_type() == at::kDouble;
-      arguments_.push_back({Shape(argument.sizes()), argument.scalar_type()});
+      arguments_.push_back({Shape(argument.sizes()), argument.scalar_type(),
+                            form_of(kOps[op], forms, arguments_.size())});
     }
     TORCH_CHECK_VALUE(event_dims >= 0 && event_dims <= int64_t(shape_.size()), "can't sum ",
                       event_dims, " event dimensions of shape ", IntArrayRef(shape_));
@@ -74,21 +42,22 @@ class Call {
       to.push_back(shape.size());
       to.insert(to.end(), shape.begin(), shape.end());
     };
-    to.insert(to.end(), {op_, logs_, int64_t(dtype_), in_double_, event_dims_});
+    to.insert(to.end(), {op_, int64_t(dtype_), in_double_, event_dims_});
     put(shape_);
     for (const Argument& argument : arguments_) {
       put(argument.shape);
+      const math::Form& form = argument.form;
       to.push_back(int64_t(argument.dtype));
+      to.push_back(form.kind);
+      if (!form.has_numbers()) continue;
+      for (const double number : {form.factor, form.low, form.high})
+        to.push_back(math::bit_cast<int64_t>(number));
     }
   }
 
   // Reads what `pack` wrote, and moves `from` past it.
   explicit Call(const int64_t*& from)
-      : op_(*from++),
-        logs_(*from++),
-        dtype_(at::ScalarType(*from++)),
-        in_double_(*from++),
-        event_dims_(*from++) {
+      : op_(*from++), dtype_(at::ScalarType(*from++)), in_double_(*from++), event_dims_(*from++) {
     const auto take = [&] {
       const IntArrayRef shape(from + 1, *from);
       from = shape.end();
@@ -96,15 +65,20 @@ class Call {
     };
     shape_ = take();
     for (int i = 0; i < signature().arguments; ++i) {
-      arguments_.push_back({take(), at::ScalarType(*from++)});
+      arguments_.push_back(
+          {take(), at::ScalarType(*from++), {math::Form::Kind(*from++), 1, -kInfinity, kInfinity}});
+      math::Form& form = arguments_.back().form;
+      if (!form.has_numbers()) continue;
+      for (double* number : {&form.factor, &form.low, &form.high})
+        *number = math::bit_cast<double>(*from++);
     }
   }
 
   // The call of the op that follows this one, which takes the draw too.
-  Call sequel() const {
+  Call sequel(int op) const {
     Call next = *this;
-    next.op_ = op_named(signature().sequel);
-    next.arguments_.push_back({shape_, dtype_});
+    next.op_ = op;
+    next.arguments_.push_back({shape_, dtype_, {}});
     return next;
   }
 
@@ -112,21 +86,21 @@ class Call {
   const Op& op() const { return kOps[op_]; }
   const math::Signature& signature() const { return op().signature; }
 
-  // Adds the forward map, and returns the outputs that it will fill. `randomness` comes as the key,
-  // if the op draws, and is left as what backward is to get its noise from: the key, or the noise.
+  // Adds the forward map, and returns the outputs that it will fill. `randomness` comes as the key
+  // or the noise, if the op draws, and is left as what backward is to get its noise from.
   // For a total, the summed output is left in double, so that it is rounded only once.
   variable_list add_forward(Launch& launch, at::TensorList arguments, Tensor& randomness,
                             uint32_t stream, bool for_backward, bool for_total) const {
     Space space(shape_);
     space.follow(arguments);
     Tensor kept;
-    if (op().draws() && !space.is_row_major()) {
+    if (is_key(randomness) && !space.is_row_major()) {
       // The stream runs in row-major order, so a loop in any other order has to look it up.
-      randomness = make_noise(randomness, stream, shape_, in_double_);
-    } else if (op().draws() && for_backward && keeps_noise(space.elements())) {
+      randomness = make_noise(*op().noise, randomness, stream, shape_, in_double_);
+    } else if (is_key(randomness) && for_backward && keeps_noise(space.elements())) {
       kept = space.empty(in_double_ ? at::kDouble : at::kFloat);
     }
-    launch.add_map(op().forward.id, space, in_double_, {logs_});
+    launch.add_map(op().forward.id, space, in_double_, options());
     add_inputs(launch, op().forward, arguments, {}, randomness, stream, kept);
     variable_list outputs;
     for (int i = 0; i < signature().outputs; ++i) {
@@ -144,7 +118,7 @@ class Call {
   // Appends the arguments as they are to be saved: undefined, where no derivative depends on one.
   void save(at::TensorList arguments, variable_list& saved) const {
     for (int i = 0; i < signature().arguments; ++i) {
-      const bool linear = i == signature().shift || (signature().saves_logs_only && !is_log(i));
+      const bool linear = i == signature().shift || (signature().is_linear && is_plain(i));
       saved.push_back(linear || i == signature().draw ? Tensor() : savable(arguments[i]));
     }
   }
@@ -158,14 +132,13 @@ class Call {
                              at::TensorList gradients, const Tensor& randomness,
                              uint32_t stream) const {
     Space space(shape_);
-    if (!is_key(randomness))
-      space.follow(gradients[0].defined() && op().draws() ? gradients : saved);
-    math::Options options{logs_, 0, dtype_ == at::kHalf};
+    if (!is_key(randomness)) space.follow(gradients[0].defined() && op().noise ? gradients : saved);
+    math::Options options = this->options();
     for (int i = 0; i < signature().outputs; ++i) options.unused |= !gradients[i].defined() << i;
     variable_list found(signature().arguments), to_fill(signature().arguments);
     bool any_to_fill = false;
     for (int i = 0; i < signature().arguments; ++i) {
-      const auto& [shape, dtype] = arguments_[i];
+      const auto& [shape, dtype, form] = arguments_[i];
       if (!needed[i]) continue;
       if (i == signature().shift && gradients[0].defined() && shape == shape_) {
         found[i] = gradients[0];
@@ -190,7 +163,7 @@ class Call {
     for (int i = 0; i < signature().arguments; ++i) {
       if (arguments[i].defined()) continue;
       // No derivative depends on the value of an argument that was not saved, so any will do.
-      const auto& [shape, dtype] = arguments_[i];
+      const auto& [shape, dtype, form] = arguments_[i];
       const Tensor zero = ops::empty_strided(shape, Shape(shape.size(), 0), dtype).zero_();
       arguments[i] = zero;
       if (i == signature().draw && edges && edges[i].is_valid()) {
@@ -199,24 +172,43 @@ class Call {
         zero.set_requires_grad(needed[i]);
       }
     }
-    const Tensor noise =
-        is_key(randomness) ? make_noise(randomness, stream, shape_, in_double_) : randomness;
+    const Tensor noise = is_key(randomness)
+                             ? make_noise(*op().noise, randomness, stream, shape_, in_double_)
+                             : randomness;
     const std::vector<int64_t> shape(shape_.begin(), shape_.end());
-    return differentiate(signature().name, std::tuple(logs_, shape, dtype_, event_dims_, noise),
+    Forms forms(arguments_.size());
+    for (size_t i = 0; i < forms.size(); ++i) {
+      const math::Form& form = arguments_[i].form;
+      if (!is_plain(i)) forms[i].emplace(form.kind, form.factor, form.low, form.high);
+    }
+    return differentiate(op().name.c_str(), std::tuple(forms, shape, dtype_, event_dims_, noise),
                          arguments, needed, gradients.vec());
   }
 
  private:
+  static constexpr double kInfinity = math::kInfinity<double>;
+
   struct Argument {
     Shape shape;
     at::ScalarType dtype;
+    math::Form form;
   };
 
   static bool is_key(const Tensor& randomness) {
     return randomness.defined() && !randomness.is_floating_point();
   }
 
-  bool is_log(int argument) const { return math::Options{logs_}.is_log(argument); }
+  math::Options options() const {
+    math::Options options;
+    options.dtype = *kernel_dtype(dtype_);
+    for (size_t i = 0; i < arguments_.size(); ++i) {
+      options.formed |= !is_plain(i) << i;
+      options.numbered |= arguments_[i].form.has_numbers() << i;
+    }
+    return options;
+  }
+
+  bool is_plain(int argument) const { return arguments_[argument].form.kind == math::Form::kPlain; }
   int64_t summed_dims(int output) const { return output == signature().summed ? event_dims_ : 0; }
 
   // On a CPU, reading noise back costs less than making it again. It is kept if it is small, or no
@@ -236,11 +228,12 @@ class Call {
                   const Tensor& kept) const {
     for (const auto [role, index] : pass.sources) {
       if (role == math::Source::kGradient) {
-        launch.add_input(gradients[index], {}, summed_dims(index));
+        launch.add_input(gradients[index], summed_dims(index));
       } else if (role != math::Source::kNoise) {
-        launch.add_input(arguments[index], derivation(role, is_log(index)));
+        launch.add_derived(arguments[index], role, arguments_[index].form);
       } else if (is_key(randomness)) {
-        launch.add_noise(randomness, stream, kept.defined() ? kept.data_ptr() : nullptr);
+        launch.add_noise(*op().noise, randomness, stream,
+                         kept.defined() ? kept.data_ptr() : nullptr);
       } else {
         launch.add_input(randomness);
       }
@@ -248,12 +241,11 @@ class Call {
   }
 
   int op_;
-  uint32_t logs_;
   at::ScalarType dtype_;
   bool in_double_;
   int64_t event_dims_;
   Shape shape_;
-  c10::SmallVector<Argument, kMaxOutputs> arguments_;
+  c10::SmallVector<Argument, 4> arguments_;
 };
 
 }  // namespace torchreparam::ops

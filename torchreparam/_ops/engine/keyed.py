@@ -55,7 +55,7 @@ def _kernels(key: Tensor) -> ModuleType:
     return extension
 
 
-def _empty_noise(key: Tensor, shape: Sequence[int], in_double: bool) -> Tensor:
+def _empty_noise(key: Tensor, shape: Sequence[int], in_double: bool, kind: int) -> Tensor:
     return key.new_empty(shape, dtype=torch.float64 if in_double else torch.float32)
 
 
@@ -72,10 +72,10 @@ def _empty_counts(key: Tensor, rows: Tensor, is_logits: bool, totals: Tensor) ->
 
 
 def _batched_noise(
-    _info: Any, dims: Sequence[Any], keys: Tensor, shape: Sequence[int], in_double: bool
+    _info: Any, dims: Sequence[Any], keys: Tensor, shape: Sequence[int], *rest: Any
 ) -> tuple[Tensor, int]:
     wider = (keys.shape[dims[0]], *shape)
-    return torch.ops.torchreparam.noise(_one_of(keys, dims[0]), wider, in_double), 0
+    return torch.ops.torchreparam.noise(_one_of(keys, dims[0]), wider, *rest), 0
 
 
 def _batched_classes(
@@ -124,7 +124,10 @@ def _register(
 
 
 _register(
-    "noise(Tensor key, SymInt[] shape, bool in_double)", "noise", _empty_noise, _batched_noise
+    "noise(Tensor key, SymInt[] shape, bool in_double, int kind)",
+    "noise",
+    _empty_noise,
+    _batched_noise,
 )
 _register(
     "classes(Tensor key, Tensor rows, int request, SymInt[] shape)",

@@ -1,4 +1,4 @@
-"""Standard Normal noise for the plain-torch formulas."""
+"""Each kind of noise, for the plain-torch formulas."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,17 +10,21 @@ from torchreparam._ops.engine.distributed import agreed, is_distributed
 from torchreparam._ops.engine.generator import source
 from torchreparam._ops.engine.keyed import key_for
 
+# As `Noise` in csrc/math/formula.h. The second is uniform on [-1, 1], and never 0.
+NORMAL, SIGNED_UNIFORM = range(2)
 
-def standard_normals(
+
+def drawn_noise(
     shapes: Sequence[Sequence[int]],
     dtype: torch.dtype,
     parameters: Sequence[Tensor],
     generator: torch.Generator | None,
+    kind: int = NORMAL,
 ) -> list[Tensor]:
     """Noise of each shape in `dtype`, float32 or float64, for a draw from these parameters."""
     spread_out: Any = next((each for each in parameters if is_distributed(each)), None)
     if spread_out is not None:
-        noises = standard_normals(shapes, dtype, [spread_out.to_local()], generator)
+        noises = drawn_noise(shapes, dtype, [spread_out.to_local()], generator, kind)
         return [agreed(noise, spread_out) for noise in noises]
     like = next((each for each in parameters if not each.is_cpu), parameters[0])
     key = key_for(like, generator)
@@ -28,12 +32,20 @@ def standard_normals(
         # As in the kernels, each shape's position is added to the last word of the one key.
         keys = [key, *(torch.cat([key[:3], key[3:] + at]) for at in range(1, len(shapes)))]
         return [
-            torch.ops.torchreparam.noise(own, shape, dtype == torch.float64)
+            torch.ops.torchreparam.noise(own, shape, dtype == torch.float64, kind)
             for own, shape in zip(keys, shapes, strict=True)
         ]
     # torch draws in the dtype of `loc`. Half precision would lose the tails.
     drawn = like.dtype if like.dtype == torch.float32 else dtype
+    draw = (torch.randn, _signed_uniform)[kind]
     return [
-        torch.randn(shape, dtype=drawn, device=like.device, **source(generator)).to(dtype)
+        draw(shape, dtype=drawn, device=like.device, **source(generator)).to(dtype)
         for shape in shapes
     ]
+
+
+def _signed_uniform(shape: Sequence[int], **options: Any) -> Tensor:
+    """Its size falls away from the middle of `rand`'s range, as that in torch's Laplace does."""
+    uniform = torch.rand(shape, **options)
+    step = torch.finfo(uniform.dtype).eps / 2  # between the values that `rand` gives
+    return torch.where(uniform < 0.5, -2 * uniform - step, 2 - 2 * uniform)

@@ -16,6 +16,11 @@ def savable(tensor: Tensor) -> Tensor:
     return copy_of(tensor) if is_copied else tensor
 
 
+def gradients_are_off() -> bool:
+    """Never while tracing: a trace may be trained later, and its check reruns under `no_grad`."""
+    return not torch.is_grad_enabled() and not torch.jit.is_tracing()
+
+
 def is_recorded() -> bool:
     """Whether a compiler or a tracer is at work, and so the storage is not the program's."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing() or has_no_values()

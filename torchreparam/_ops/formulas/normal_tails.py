@@ -1,40 +1,25 @@
 """The Normal's cdf, log-cdf and quantile. They are plain torch on every back end."""
 
 import math
-from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from torchreparam._ops.engine.elementwise import Spread
-from torchreparam._ops.engine.left_out import by_element
+from torchreparam._ops.engine.forms import Positive
 from torchreparam._ops.engine.portable import erfc
-
-Formula = Callable[[Tensor, Tensor, Spread], Tensor]
 
 _ROOT_HALF = math.sqrt(0.5)
 # Past this z, the density and the tail's mass are both below the smallest float64.
 _SATURATED = 40
 
 
-def precision(arguments: Sequence[Tensor]) -> torch.dtype:
-    """float64 wherever it exists: the tail multiplies the relative error of z by z²."""
-    return torch.float32 if any(each.device.type == "mps" for each in arguments) else torch.float64
-
-
-def _guarded(formula: Formula) -> Formula:
-    return lambda *inputs: by_element(lambda *gated: (formula(*gated),), inputs)[0]
-
-
-@_guarded
-def cdf(value: Tensor, loc: Tensor, spread: Spread) -> Tensor:
-    z, limit = _standardize(value, loc, spread, lowest=-_SATURATED)
+def cdf(value: Tensor, loc: Tensor, scale: Positive) -> Tensor:
+    z, limit = _standardize(value, loc, scale, lowest=-_SATURATED)
     return 0.5 * erfc(torch.where(limit.isinf(), limit, z) * -_ROOT_HALF)
 
 
-@_guarded
-def log_cdf(value: Tensor, loc: Tensor, spread: Spread) -> Tensor:
-    z, limit = _standardize(value, loc, spread, lowest=-math.inf)
+def log_cdf(value: Tensor, loc: Tensor, scale: Positive) -> Tensor:
+    z, limit = _standardize(value, loc, scale, lowest=-math.inf)
     # The derivatives of torch's log_ndtr and erfcx cancel far out in the lower tail. There, the
     # first term that the asymptotic series leaves out is below the last digit.
     far = z < -50
@@ -46,19 +31,18 @@ def log_cdf(value: Tensor, loc: Tensor, spread: Spread) -> Tensor:
     return torch.where(limit.isinf(), limit.clamp(max=0), result)
 
 
-@_guarded
-def icdf(value: Tensor, loc: Tensor, spread: Spread) -> Tensor:
-    return loc + spread.scale() * torch.special.ndtri(value)
+def icdf(value: Tensor, loc: Tensor, scale: Positive) -> Tensor:
+    return loc + scale.value() * torch.special.ndtri(value)
 
 
 def _standardize(
-    value: Tensor, loc: Tensor, spread: Spread, lowest: float
+    value: Tensor, loc: Tensor, scale: Positive, lowest: float
 ) -> tuple[Tensor, Tensor]:
     """z, with 0 where the result has reached its limit; and a tensor that is ±inf just there.
 
     An infinite bound is common (a one-sided truncation), and must not give `scale` a NaN gradient.
     """
-    z = spread.standardize(value, loc).detach()
+    z = scale.standardize(value, loc).detach()
     endless = (z <= lowest) | (z >= _SATURATED)
     value, loc = torch.where(endless, 0.0, value), torch.where(endless, 0.0, loc)
-    return spread.standardize(value, loc), torch.where(endless, z * math.inf, 0.0)
+    return scale.standardize(value, loc), torch.where(endless, z * math.inf, 0.0)

@@ -6,21 +6,20 @@ The value is `low + (high - low) * sigmoid(2 u)`. With `below = value - low` and
 """
 
 import math
+import sys
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from torchreparam._ops.engine.elementwise import Op, Spread
-from torchreparam._ops.formulas.normal import (
-    displacement,
-    log_density,
-    normal_log_prob,
-    normal_rsample,
-    passes_through_draw,
-    restandardize,
-)
-from torchreparam._ops.formulas.normal_kl import log_of_ratio
+from torchreparam._ops.engine.domains import HIGH, LOW
+from torchreparam._ops.engine.family_ops import FamilyOps
+from torchreparam._ops.engine.forms import Positive
+from torchreparam._ops.engine.noise import NORMAL
+from torchreparam._ops.formulas.elementary import displacement, log_of_ratio, passes_through_draw
+from torchreparam._ops.formulas.location_scale import PARAMETERS, restandardize
+from torchreparam._ops.formulas.normal import OPS as NORMAL_OPS
+from torchreparam._ops.formulas.normal import normal
 
 
 def squash(u: Tensor, low: Tensor, high: Tensor) -> Tensor:
@@ -31,105 +30,103 @@ def squash(u: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return torch.where(u.abs() < 0.5, (low + high + width * u.tanh()) * 0.5, from_bound)
 
 
-def tanh_normal_rsample(
-    noise: Tensor, loc: Tensor, spread: Spread, low: Tensor, high: Tensor
+def rsample(
+    noise: Tensor, loc: Tensor, scale: Positive, low: Tensor, high: Tensor
 ) -> tuple[Tensor]:
-    return (squash(normal_rsample(noise, loc, spread)[0], low, high),)
+    return (squash(normal.rsample(noise, loc, scale)[0], low, high),)
 
 
-def tanh_normal_rsample_and_log_prob(
-    noise: Tensor, loc: Tensor, spread: Spread, low: Tensor, high: Tensor
+def rsample_and_log_prob(
+    noise: Tensor, loc: Tensor, scale: Positive, low: Tensor, high: Tensor
 ) -> tuple[Tensor, Tensor]:
-    (u,) = normal_rsample(noise, loc, spread)
-    return squash(u, low, high), log_density(noise, spread.log_scale()) - _log_slope(u, high - low)
+    (u,) = normal.rsample(noise, loc, scale)
+    return squash(u, low, high), normal.log_density(noise, scale.log()) - _log_slope(u, high - low)
 
 
-def tanh_normal_sample_and_log_prob(
-    noise: Tensor, loc: Tensor, spread: Spread, low: Tensor, high: Tensor
+def sample_and_log_prob(
+    noise: Tensor, loc: Tensor, scale: Positive, low: Tensor, high: Tensor
 ) -> tuple[Tensor, Tensor]:
-    (u,) = normal_rsample(noise, loc.detach(), spread.detach())
-    log_prob = _log_prob_near(noise, u, 0.0, loc, spread, low, high)
+    (u,) = normal.rsample(noise, loc.detach(), scale.detach())
+    log_prob = _log_prob_near(noise, u, 0.0, loc, scale, low, high)
     return squash(u, low.detach(), high.detach()), log_prob
 
 
-def tanh_normal_path_only(
-    noise: Tensor, loc: Tensor, spread: Spread, low: Tensor, high: Tensor, *, least: float
+def path_only(
+    noise: Tensor, loc: Tensor, scale: Positive, low: Tensor, high: Tensor, *, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    (value,) = tanh_normal_rsample(noise, loc, spread, low, high)
-    _, passes = _drawn(noise, loc, spread, low, high, least)
-    loc, spread, low, high = _stopped(passes, loc, spread, low, high)
-    (u,) = normal_rsample(noise, loc, spread)
+    (value,) = rsample(noise, loc, scale, low, high)
+    _, passes = _drawn(noise, loc, scale, low, high, dtype)
+    loc, scale, low, high = _stopped(passes, loc, scale, low, high)
+    (u,) = normal.rsample(noise, loc, scale)
     width = high - low
     # The value moves, and is scored against bounds that stand still.
     log_below = _log_growth(displacement(low), width, u)
     log_above = _log_growth(-displacement(high), width, -u)
     shift = (log_below - log_above) * 0.5 + displacement(loc)
-    z = noise * displacement(spread.log_scale()).exp() + spread.detach().divide(shift)
+    z = noise * displacement(scale.log()).exp() + scale.detach().divide(shift)
     log_slope = _log_slope(u, width) + log_below + log_above + displacement(width.log())
-    return value, log_density(z, spread.log_scale().detach()) - log_slope
+    return value, normal.log_density(z, scale.log().detach()) - log_slope
 
 
-def tanh_normal_through_draw(
+def through_draw(
     noise: Tensor,
     loc: Tensor,
-    spread: Spread,
+    scale: Positive,
     low: Tensor,
     high: Tensor,
     value: Tensor,
     *,
-    least: float,
+    dtype: torch.dtype,
 ) -> tuple[Tensor]:
-    u, passes = _drawn(noise, loc, spread, low, high, least)
+    u, passes = _drawn(noise, loc, scale, low, high, dtype)
     shift = torch.where(passes, displacement(value), 0.0)
-    still = loc.detach(), spread.detach(), low.detach(), high.detach()
+    still = loc.detach(), scale.detach(), low.detach(), high.detach()
     return (torch.where(passes, displacement(_log_prob_near(noise, u, shift, *still)), 0.0),)
 
 
-def tanh_normal_own_log_prob(
+def own_log_prob(
     noise: Tensor,
     loc: Tensor,
-    spread: Spread,
+    scale: Positive,
     low: Tensor,
     high: Tensor,
     value: Tensor,
     *,
-    least: float,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    parameters = loc, spread, low, high
-    u, passes = _drawn(noise, *parameters, least)
-    passes = passes & (spread.detach().scale() >= 2.0**-9)
+    parameters = loc, scale, low, high
+    u, passes = _drawn(noise, *parameters, dtype)
+    passes = passes & (scale.detach().value() >= 2.0**-9)
     shift = torch.where(passes, displacement(value), 0.0)
     by_value = _log_prob_near(noise, u, shift, *_stopped(~passes, *parameters))
-    again, total = tanh_normal_rsample_and_log_prob(noise, *_stopped(passes, *parameters))
+    again, total = rsample_and_log_prob(noise, *_stopped(passes, *parameters))
     return again.detach(), total + torch.where(passes, displacement(by_value), 0.0)
 
 
-def tanh_normal_log_prob(
-    value: Tensor, loc: Tensor, spread: Spread, low: Tensor, high: Tensor
+def log_prob(
+    value: Tensor, loc: Tensor, scale: Positive, low: Tensor, high: Tensor
 ) -> tuple[Tensor]:
     below, above = value - low, high - value
     u = log_of_ratio(below, above, value * 2 - (low + high)) * 0.5
     log_slope = below.log() + (above / (high - low) * 2).log()
-    return (normal_log_prob(u, loc, spread)[0] - log_slope,)
+    return (normal.log_prob(u, loc, scale)[0] - log_slope,)
 
 
 def _drawn(
-    noise: Tensor, loc: Tensor, spread: Spread, low: Tensor, high: Tensor, least: float
+    noise: Tensor, loc: Tensor, scale: Positive, low: Tensor, high: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """u as a constant, and where its value can carry the log-prob's gradient."""
-    (u,) = normal_rsample(noise, loc.detach(), spread.detach())
+    (u,) = normal.rsample(noise, loc.detach(), scale.detach())
     slope = _log_slope(u, (high - low).detach()).exp()
-    return u, passes_through_draw(slope * spread.detach().scale().clamp(max=1), least)
+    return u, passes_through_draw(slope * scale.detach().value().clamp(max=1), dtype)
 
 
 def _stopped(
-    where: Tensor, loc: Tensor, spread: Spread, low: Tensor, high: Tensor
-) -> tuple[Tensor, Spread, Tensor, Tensor]:
+    where: Tensor, loc: Tensor, scale: Positive, low: Tensor, high: Tensor
+) -> tuple[Tensor, Positive, Tensor, Tensor]:
     """The parameters, with no gradient from these elements."""
-    loc, raw, low, high = (
-        torch.where(where, each.detach(), each) for each in (loc, spread.tensor, low, high)
-    )
-    return loc, Spread(raw, spread.is_log), low, high
+    loc, low, high = (torch.where(where, each.detach(), each) for each in (loc, low, high))
+    return loc, scale.stopped(where), low, high
 
 
 def _log_prob_near(
@@ -137,7 +134,7 @@ def _log_prob_near(
     u: Tensor,
     shift: Tensor | float,
     loc: Tensor,
-    spread: Spread,
+    scale: Positive,
     low: Tensor,
     high: Tensor,
 ) -> Tensor:
@@ -146,9 +143,9 @@ def _log_prob_near(
     # Its distances to the bounds change as it or they move.
     log_below = _log_growth(shift - displacement(low), width.detach(), u)
     log_above = _log_growth(displacement(high) - shift, width.detach(), -u)
-    z = restandardize(noise, (log_below - log_above) * 0.5 - displacement(loc), spread)
+    z = restandardize(noise, (log_below - log_above) * 0.5 - displacement(loc), scale)
     log_slope = _log_slope(u, width.detach()) + log_below + log_above - displacement(width.log())
-    return log_density(z, spread.log_scale()) - log_slope
+    return normal.log_density(z, scale.log()) - log_slope
 
 
 def _log_slope(u: Tensor, width: Tensor) -> Tensor:
@@ -164,12 +161,11 @@ def _log_growth(change: Tensor, width: Tensor, u: Tensor) -> Tensor:
     return torch.log1p(change / distance)
 
 
-rsample = Op(tanh_normal_rsample, spreads=(1,), draws=True)
-rsample_and_log_prob = Op(tanh_normal_rsample_and_log_prob, spreads=(1,), draws=True, summed=1)
-sample_and_log_prob = Op(tanh_normal_sample_and_log_prob, spreads=(1,), draws=True, summed=1)
-_through_draw = Op(tanh_normal_through_draw, spreads=(1,), draws=True, summed=0, routed=True)
-path_only = Op(
-    tanh_normal_path_only, spreads=(1,), draws=True, summed=1, sequel=_through_draw, routed=True
+# The same map squashes both sides of a KL, which leaves it as it was.
+OPS = FamilyOps(
+    "tanh_normal",
+    sys.modules[__name__],
+    {**PARAMETERS, "low": LOW, "high": HIGH},
+    NORMAL,
+    kl=NORMAL_OPS.kl,
 )
-own_log_prob = Op(tanh_normal_own_log_prob, spreads=(1,), draws=True, summed=1, routed=True)
-log_prob = Op(tanh_normal_log_prob, spreads=(2,), summed=0)

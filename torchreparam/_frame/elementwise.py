@@ -1,0 +1,339 @@
+"""The methods of every elementwise family, on its ops."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from torchreparam._frame import own_draws
+from torchreparam._frame.arguments import (
+    FLOATS,
+    as_shape,
+    as_tensors,
+    broadcastable,
+    check_same_device,
+    floating,
+    result_dtype,
+)
+from torchreparam._frame.family import EMPTY
+from torchreparam._frame.noise import Noise, chosen_noise, has_derivative
+from torchreparam._frame.parameters import Forms, Parameters
+from torchreparam._frame.protocol import draw_then_score
+from torchreparam._ops.engine import validate
+from torchreparam._ops.engine.devices import together
+from torchreparam._ops.engine.dispatch import kernels_for
+from torchreparam._ops.engine.distributed import gathered
+from torchreparam._ops.engine.elementwise import Op, working_dtype
+from torchreparam._ops.engine.forms import Positive
+from torchreparam._ops.engine.left_out import by_element
+from torchreparam._ops.engine.noise import NORMAL
+from torchreparam._ops.engine.saving import copy_of, savable
+from torchreparam._runtime._torch_private import has_saved_tensor_hooks
+
+#: What an op takes: its arguments, their forms, and the results' shape and dtype.
+Arguments = tuple[Sequence[Tensor], Forms, torch.Size, torch.dtype]
+
+
+class Elementwise(Parameters):
+    """The private methods take the number of event dimensions to sum inside the kernel."""
+
+    #: torch's `sample` has the dtype of the first parameter, whatever the others have.
+    _samples_as_first: ClassVar[bool] = False
+    #: A Joint gives the kernels a member of torch's own class too.
+    _draws_for_namesake: ClassVar[bool] = False
+
+    def sample(
+        self,
+        sample_shape: Sequence[int] = EMPTY,
+        *,
+        generator: torch.Generator | None = None,
+        noise: Noise = None,
+    ) -> Tensor:
+        """A draw that carries no gradient."""
+        with torch.no_grad():
+            return self._draw(self._ops.rsample, sample_shape, generator, noise, 0, True)[0]
+
+    def rsample(
+        self,
+        sample_shape: Sequence[int] = EMPTY,
+        *,
+        generator: torch.Generator | None = None,
+        noise: Noise = None,
+    ) -> Tensor:
+        """A draw through which the gradient reaches the parameters.
+
+        Where the noise is Normal, `noise` may be its values, `"antithetic"` or `"sobol"`.
+        """
+        return self._draw(self._ops.rsample, sample_shape, generator, noise, 0, False)[0]
+
+    def sample_and_log_prob(
+        self,
+        sample_shape: Sequence[int] = EMPTY,
+        *,
+        generator: torch.Generator | None = None,
+        noise: Noise = None,
+    ) -> tuple[Tensor, Tensor]:
+        """A constant draw, and its log-prob, which carries the score-function gradient."""
+        op = self._fused_op("sample", False, noise)
+        if op is None:
+            return draw_then_score(self, "sample", sample_shape, generator, noise)
+        value, log_prob = self._draw(op, sample_shape, generator, noise, 0, True)
+        return value, log_prob
+
+    def rsample_and_log_prob(
+        self,
+        sample_shape: Sequence[int] = EMPTY,
+        *,
+        generator: torch.Generator | None = None,
+        path_only: bool = False,
+        noise: Noise = None,
+    ) -> tuple[Tensor, Tensor]:
+        """`rsample` and its log-prob, which comes from the noise and not from the rounded draw.
+
+        With `path_only`, the parameters inside the log-prob are constants, and the gradient reaches
+        them through the draw alone (Roeder, Wu and Duvenaud 2017). The values are the same.
+        """
+        op = self._fused_op("rsample", path_only, noise)
+        if op is None:
+            return draw_then_score(self, "rsample", sample_shape, generator, noise, path_only)
+        value, log_prob = self._draw(op, sample_shape, generator, noise, 0, False)
+        return value, log_prob
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._log_prob(value, 0)
+
+    def entropy(self) -> Tensor:
+        return super().entropy() if self._ops.entropy is None else self._entropy(0)
+
+    def _fused_op(self, method: str, path_only: bool, noise: Noise) -> Op | None:
+        """The op that draws and scores at once, if one may stand for the two calls."""
+        if self._overrides(method, "log_prob") or (path_only and has_derivative(noise)):
+            return None
+        return self._ops.drawing(method, path_only)
+
+    def _draw(
+        self,
+        op: Op,
+        sample_shape: Sequence[int],
+        generator: torch.Generator | None,
+        noise: Noise,
+        event_dims: int,
+        is_constant: bool,
+    ) -> Sequence[Tensor]:
+        arguments, forms, shape, dtype = self._to_draw(sample_shape, is_constant)
+        remembers = self._maker is not None and own_draws.can_remember(*arguments)
+        randomness = None
+        if noise is not None:
+            self._check_takes_noise()
+            working = working_dtype(dtype, arguments)
+            (randomness,) = chosen_noise(
+                noise, torch.Size(sample_shape), [self._shape()], working, arguments, generator
+            )
+            randomness = randomness.detach() if is_constant else randomness
+            # A record would lead the log-prob's gradient past the noise.
+            remembers = (
+                remembers and own_draws.can_remember(randomness) and not has_derivative(randomness)
+            )
+            if remembers and isinstance(noise, Tensor):
+                randomness = copy_of(randomness)
+        elif remembers:
+            randomness = op.randomness(arguments, shape, dtype, generator)
+        outputs = op(arguments, forms, shape, dtype, event_dims, generator, randomness)
+        if is_constant and len(outputs) == 1:
+            outputs = [outputs[0].detach()]  # no_grad does not stop a forward-mode tangent
+        if remembers and randomness is not None:
+            own_draws.remember(outputs[0], self._maker, randomness, forms, arguments)
+        return outputs
+
+    @classmethod
+    def _check_takes_noise(cls) -> None:
+        if cls._ops.noise != NORMAL:
+            raise TypeError(
+                f"{cls.__name__} takes no noise=, as it does not draw from Normal noise"
+            )
+
+    def _to_draw(self, sample_shape: Sequence[int], is_constant: bool) -> Arguments:
+        tensors, forms = self._held()
+        if is_constant:
+            self._check_for_sample(tensors, forms)
+        shape, own = as_shape("sample_shape", sample_shape), self._shape()
+        if own:
+            shape += own
+        dtype = tensors[0].dtype
+        for each in tensors:
+            if each.dtype != dtype or dtype not in FLOATS:
+                dtype = self._draw_dtype(tensors, shape, is_constant)
+                return self._floating(tensors, dtype), forms, shape, dtype
+        return tensors, forms, shape, dtype
+
+    @classmethod
+    def _check_for_sample(cls, tensors: Sequence[Tensor], forms: Forms, member: Any = None) -> None:
+        """As torch's `sample` does, with validation off too."""
+        for index in cls._ops.positive_places:
+            if forms[index] is None:
+                name = cls._names[index]
+                message = f"sample expects all of {name} to be >= 0.0"
+                if member is not None:
+                    message = f"member {member!r} has a negative {name}"
+                validate.require_non_negative(
+                    floating(name, tensors[index], torch.float32), message
+                )
+
+    def _draw_dtype(
+        self, tensors: Sequence[Tensor], shape: torch.Size, is_constant: bool
+    ) -> torch.dtype:
+        """As in torch, noise of the draw's shape in the first parameter's dtype is promoted."""
+        promotes = bool(self._batch_shape or not shape) and not (
+            is_constant and self._samples_as_first
+        )
+        first, *others = self._unbounded(tensors)
+        return result_dtype((first.dtype, True), *((each.dtype, promotes) for each in others))
+
+    def _unbounded(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        pairs = zip(tensors, self._ops.parameters.values(), strict=True)
+        return [tensor for tensor, domain in pairs if not domain.is_bound]
+
+    def _floating(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        """The parameters, fit for an op whose results are in `dtype`."""
+        return [
+            floating(name, each, dtype).to(dtype)
+            if domain.is_bound
+            else floating(name, each, dtype)
+            for (name, domain), each in zip(self._ops.parameters.items(), tensors, strict=True)
+        ]
+
+    def _with_value(self, value: Tensor | float) -> Arguments:
+        """What an op on `value` takes."""
+        tensors, forms = self._held()
+        if isinstance(value, Tensor):
+            dtype = value.dtype
+            for each in tensors:
+                if each.dtype != dtype or not each.is_cpu:
+                    break
+            else:
+                if value.is_cpu and dtype in FLOATS:
+                    return (value, *tensors), (None, *forms), self._shape(), dtype
+            batched, has_dims = len(self._batch_shape) > 0, value.dim() > 0
+            for each in self._unbounded(tensors):  # as torch promotes, one step at a time
+                if dtype in FLOATS or each.dtype in FLOATS:
+                    dtype = result_dtype((dtype, has_dims), (each.dtype, batched))
+                has_dims = has_dims or batched
+            dtype = result_dtype((dtype, True))
+        else:
+            dtype = result_dtype(*((each.dtype, True) for each in self._unbounded(tensors)))
+            _, value = as_tensors(working_dtype(dtype, ()), like=tensors[0], value=value)
+        check_same_device(value=value, **dict(zip(self._names, tensors, strict=True)))
+        arguments = floating("value", value, dtype), *self._floating(tensors, dtype)
+        return arguments, (None, *forms), self._shape(), dtype
+
+    def _validate_sample(self, value: Tensor) -> None:
+        """One native pass where all is well. Otherwise torch's own check, for its messages."""
+        if (
+            self._own_constraints
+            or self._event_shape
+            or not (isinstance(value, Tensor) and value.dtype in FLOATS)
+            or (self._batch_shape and not broadcastable(value.shape, self._batch_shape))
+            or not validate.all_inside(
+                (value,), (self._ops.value.check,), "value must lie in the support, and not be NaN"
+            )
+        ):
+            super()._validate_sample(value)
+
+    def _log_prob(self, value: Tensor, event_dims: int) -> Tensor:
+        if not self._may_be_own(value):
+            return self._log_prob_of_value(value, event_dims)
+        own = self._own_log_prob(value, event_dims)
+        if own is None:
+            return self._log_prob_of_value(value, event_dims)
+        log_prob, is_right = own
+        # A branch would wait for a GPU, and a checkpoint's rerun might take the other one.
+        if value.is_cpu and not has_saved_tensor_hooks() and is_right:
+            return log_prob
+        return torch.where(is_right, log_prob, self._log_prob_of_value(value, event_dims))
+
+    def _log_prob_of_value(self, value: Tensor, event_dims: int) -> Tensor:
+        if self._validate_args:
+            self._validate_sample(value)
+        return self._ops.log_prob(*self._with_value(value), event_dims)[0]
+
+    def _may_be_own(self, value: Tensor) -> bool:
+        # A checkpoint's rerun may get a copy of the draw, and must save what its first run did.
+        if self._maker is None or not own_draws.can_remember(value):
+            return False
+        return has_saved_tensor_hooks() or own_draws.is_remembered(value)
+
+    def _own_log_prob(self, value: Tensor, event_dims: int) -> tuple[Tensor, Tensor] | None:
+        """If `value` may be a draw of this distribution: its log-prob from its noise, and whether
+        it is one."""
+        arguments, forms, shape, dtype = self._to_draw(EMPTY, False)
+        fits = value.dtype == dtype and value.shape[max(value.dim() - len(shape), 0) :] == shape
+        if not (fits and own_draws.can_remember(*arguments)):
+            return None
+        op, given = self._rescoring(value, arguments)
+        origin = own_draws.origin_of(value, self._maker, forms, arguments)
+        randomness = None if origin is None else origin.randomness
+        if randomness is not None and not randomness.is_floating_point():
+            if kernels_for(*given, dims=value.dim()) is None:
+                randomness = None  # a key is of no use to plain torch
+            elif has_saved_tensor_hooks():  # what is saved must not depend on what was found
+                randomness = op.noise_of(randomness, given, value.shape, dtype)
+        if origin is not None and randomness is not None:
+            again, log_prob = op(given, forms, value.shape, dtype, event_dims, None, randomness)
+            return log_prob, own_draws.is_unchanged(origin, value, again, arguments)
+        if not has_saved_tensor_hooks():
+            return None
+        blank = value.new_zeros(value.shape, dtype=working_dtype(dtype, given))
+        _, log_prob = op(given, forms, value.shape, dtype, event_dims, None, blank)
+        return log_prob, value.new_zeros((), dtype=torch.bool)
+
+    def _rescoring(self, draw: Tensor, arguments: Sequence[Tensor]) -> tuple[Any, Sequence[Tensor]]:
+        """The op that gives a draw and its log-prob again, and that op's arguments."""
+        if draw.requires_grad:
+            return self._ops.own_log_prob, (*arguments, draw)
+        return self._ops.sample_and_log_prob, arguments
+
+    def _entropy(self, event_dims: int) -> Tensor:
+        op: Any = self._ops.entropy
+        (tensors, forms), places = self._held(), self._ops.entropy_places
+        dtype = result_dtype(*[(tensors[index].dtype, True) for index in places])
+        arguments = [floating(self._names[index], tensors[index], dtype) for index in places]
+        return op(arguments, [forms[index] for index in places], self._shape(), dtype, event_dims)[
+            0
+        ]
+
+    @classmethod
+    def _check_kl(cls, p: Sequence[Tensor], q: Sequence[Tensor]) -> None:
+        """Raises if the parameters that the KL's op leaves out keep it from being the KL."""
+
+    def _tail(
+        self, formula: Callable[..., Tensor], value: Tensor, validates: bool = True
+    ) -> Tensor:
+        """A cdf or the like, in plain torch on every back end. It takes `value` and the parameters,
+        in float64 wherever that exists, since a tail magnifies the error of its argument."""
+        if validates and self._validate_args:
+            self._validate_sample(value)
+        arguments, forms, _, dtype = self._with_value(value)
+        wide = (
+            torch.float32 if any(each.device.type == "mps" for each in arguments) else torch.float64
+        )
+        value, first, *others = (savable(each.to(wide)) for each in together(arguments))
+        inputs = [
+            Positive(each, form) if domain.is_positive else each
+            for each, form, domain in zip(
+                (self._broadcast(first), *others),
+                forms[1:],
+                self._ops.parameters.values(),
+                strict=True,
+            )
+        ]
+
+        def gated(*given: Any) -> Tensor:
+            return by_element(lambda *each: (formula(*each),), given)[0]
+
+        return gathered(gated, value, *inputs).to(dtype)
+
+
+def fuses(distribution: object, *methods: str) -> bool:
+    """Whether these methods of the distribution are its kernels, with no override in between."""
+    return isinstance(distribution, Elementwise) and not distribution._overrides(*methods)

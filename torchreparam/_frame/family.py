@@ -1,0 +1,80 @@
+"""The base of every family of ours: what it does for subclasses, validation and `repr`."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from torchreparam._frame.holding import yield_to_module
+from torchreparam._frame.protocol import overrides, validate_value
+
+EMPTY = torch.Size()
+
+
+class Family(Distribution):
+    """A family names its `parameters` in its class statement. Its bases are this, then torch's
+    namesake, then `Lacking`."""
+
+    #: The class whose methods the kernels stand for, and the names of its parameters.
+    _family: ClassVar[Any] = None
+    _names: ClassVar[tuple[str, ...]]
+    #: Those of the parameters that a subclass has made its own attributes.
+    _own_parameters: ClassVar[tuple[str, ...]] = ()
+    _own_constraints: ClassVar[bool] = False
+    #: Attributes that a subclass which is a module leaves out of its `state_dict`.
+    _unregistered: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, parameters: tuple[str, ...] = (), **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if parameters:
+            cls._family, cls._names = cls, parameters
+        if cls._family in (None, cls):
+            return
+
+        def own(*names: str) -> tuple[str, ...]:
+            return tuple(
+                each for each in names if getattr(cls, each) is not getattr(cls._family, each)
+            )
+
+        cls._own_parameters = own(*cls._names)
+        cls._own_constraints = bool(own("arg_constraints", "support", "_validate_sample"))
+        yield_to_module(cls, *cls._names)
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}: {each}" for name, each in self._shown().items())
+        return f"{type(self).__name__}({shown})"
+
+    def _start(
+        self, batch_shape: torch.Size, event_shape: torch.Size, validate_args: bool | None
+    ) -> None:
+        """The end of a constructor, once the parameters are held."""
+        if self._own_constraints:
+            Distribution.__init__(self, batch_shape, event_shape, validate_args)
+            return
+        self._batch_shape, self._event_shape = batch_shape, event_shape
+        if validate_args is not None:
+            self._validate_args = validate_args
+        if self._validate_args:
+            self._validate_parameters()
+        super(Distribution, self).__init__()
+
+    def _expanded(self, new: Any, batch_shape: torch.Size, event_shape: torch.Size = EMPTY) -> Any:
+        """The end of `expand`, once the new one's parameters are held."""
+        Distribution.__init__(new, batch_shape, event_shape, validate_args=False)
+        new._validate_args = self._validate_args
+        return new
+
+    def _overrides(self, *methods: str) -> bool:
+        """Whether a subclass or the instance has its own, which a fused method must then call."""
+        return overrides(self, self._family, *methods)
+
+    def _validate_sample(self, value: Tensor) -> None:
+        validate_value(self, value, super()._validate_sample)
+
+    def _validate_parameters(self) -> None:
+        raise NotImplementedError("a family says what its parameters must be")
+
+    def _shown(self) -> Mapping[str, object]:
+        raise NotImplementedError("a family says what its repr shows")

@@ -1,0 +1,69 @@
+"""A family's ops, each made from the formula that has its method's name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torchreparam._ops.engine.domains import REAL, Domain
+from torchreparam._ops.engine.elementwise import Op
+
+
+class FamilyOps:
+    """`formulas` is a module or an object, which must have `rsample` and `log_prob`.
+
+    | formula | takes | gives |
+    |---|---|---|
+    | `rsample` | the noise, the parameters | a draw |
+    | `log_prob` | a value, the parameters | its log-prob |
+    | `rsample_and_log_prob`, `sample_and_log_prob`, `path_only` | as `rsample` | both |
+    | `through_draw`, which follows `path_only` | as `rsample`, then the draw | 0 |
+    | `own_log_prob`, if a draw can saturate | as `rsample`, then the draw | both |
+    | `entropy` | the parameters that it names | the entropy |
+    | `kl`, and `kl_of_scales` for no forms | parameters of p, then of q | the KL |
+
+    An op whose formula is missing is None. `kl` gives another family's, where that is the same.
+    """
+
+    def __init__(
+        self,
+        family: str,
+        formulas: Any,
+        parameters: Mapping[str, Domain],
+        noise: int,
+        value: Domain = REAL,
+        kl: Op | None = None,
+    ) -> None:
+        def op(method: str, domains: Mapping[str, Domain], **options: Any) -> Any:
+            formula = getattr(formulas, method, None)
+            return formula and Op(f"{family}_{method}", formula, domains, **options)
+
+        def named_by(method: str, known: Mapping[str, Domain]) -> dict[str, Domain]:
+            code = getattr(getattr(formulas, method, None), "__code__", None)
+            names = code.co_varnames[: code.co_argcount] if code else ()
+            return {name: known[name] for name in names if name != "self"}
+
+        self.parameters, self.value, self.noise = parameters, value, noise
+        self.positive_places = [
+            at for at, each in enumerate(parameters.values()) if each.is_positive
+        ]
+        with_draw, both = {**parameters, "value": value}, {"noise": noise, "summed": 1}
+        self.rsample: Op = op("rsample", parameters, noise=noise)
+        self.log_prob: Op = op("log_prob", {"value": value, **parameters}, summed=0)
+        self.rsample_and_log_prob: Op | None = op("rsample_and_log_prob", parameters, **both)
+        self.sample_and_log_prob: Op | None = op("sample_and_log_prob", parameters, **both)
+        sequel = op("through_draw", with_draw, noise=noise, summed=0)
+        self.path_only: Op | None = op("path_only", parameters, sequel=sequel, **both)
+        self.own_log_prob: Op | None = op("own_log_prob", with_draw, **both)
+
+        of_entropy = named_by("entropy", parameters)
+        self.entropy: Op | None = op("entropy", of_entropy, summed=0)
+        #: Where each of the entropy's arguments is among the parameters.
+        self.entropy_places = [[*parameters].index(name) for name in of_entropy]
+        pair = {f"{side}_{name}": each for side in "pq" for name, each in parameters.items()}
+        unformed = op("kl_of_scales", named_by("kl_of_scales", pair), summed=0)
+        self.kl: Op | None = kl or op("kl", named_by("kl", pair), summed=0, unformed=unformed)
+
+    def drawing(self, method: str, path_only: bool) -> Op | None:
+        """The op of `sample_and_log_prob` or `rsample_and_log_prob`."""
+        if method == "sample":
+            return self.sample_and_log_prob
+        return self.path_only if path_only else self.rsample_and_log_prob

@@ -1,0 +1,195 @@
+"""A Joint's draws, log-prob and entropy, from its current members: one call for each batch."""
+
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributions as td
+
+from torchreparam._frame import own_draws
+from torchreparam._frame.elementwise import Elementwise
+from torchreparam._frame.lacking import lacks
+from torchreparam._frame.noise import Noise, chosen_noise
+from torchreparam._frame.protocol import distribution_of, draw, draw_and_score, sum_events
+from torchreparam._ops.engine import validate
+from torchreparam._ops.engine.elementwise import working_dtype
+from torchreparam._ops.engine.noise import NORMAL
+from torchreparam.distributions._independent import unwrapped
+from torchreparam.nn._members import Batch, add_up, as_distribution, batches, shape_of, using
+
+
+def drawn(
+    members: Mapping[Any, Any],
+    method: str,
+    scored: bool,
+    sample_shape: torch.Size,
+    generator: torch.Generator | None,
+    noise: Noise,
+    path_only: bool,
+) -> tuple[dict[Any, Tensor], list[Tensor]]:
+    """The values by key, and the terms of their log-prob if they are `scored`."""
+
+    def op_of(family: Any) -> Any:
+        return family._ops.drawing(method, path_only) if scored else family._ops.rsample
+
+    randomness = {} if noise is None else _noises(members, noise, sample_shape, generator)
+    values, terms, together = {}, [], {}
+    for key, member in members.items():
+        op = type(member) is tuple and op_of(member[0][0])
+        if op:
+            together[key] = member
+            (family, dtype, _), tensors, forms, shape, _ = member
+            if method == "sample":
+                family._check_for_sample(tensors, forms, key)
+            if family._ops.own_log_prob is not None and noise is None:
+                # Its record holds one key, so it has that to itself.
+                randomness[key] = op.randomness(tensors, sample_shape + shape, dtype, generator)
+            continue
+        member = as_distribution(member)
+        arguments = member, method, sample_shape, generator, randomness.get(key)
+        if method == "rsample" and not member.has_rsample:
+            raise NotImplementedError(f"member {key!r}: {lacks(type(member), method)}")
+        if scored:
+            name = f"{method}_and_log_prob"
+            values[key], log_prob = using(key, member, name, draw_and_score, *arguments, path_only)
+            terms.append(sum_events(log_prob, len(member.batch_shape)))
+        else:
+            values[key] = using(key, member, method, draw, *arguments)
+    totals = []
+    for batch in batches(together):
+        given = [randomness[key] for key in batch.keys] if batch.keys[0] in randomness else []
+        calls = [
+            (forms, (*sample_shape, *shape), len(shape))
+            for forms, shape in zip(batch.forms, batch.shapes, strict=True)
+        ]
+        outputs = op_of(batch.family).over(
+            [*chain(*batch.tensors)], calls, batch.dtype, generator, given
+        )
+        values.update(zip(batch.keys, outputs, strict=False))
+        totals += outputs[len(calls) :]
+        if batch.family._ops.own_log_prob is not None:
+            for at, tensors in enumerate(batch.tensors):
+                if own_draws.can_remember(*tensors):
+                    own_draws.remember(
+                        outputs[at],
+                        batch.distributions[at]._maker,
+                        given[at],
+                        batch.forms[at],
+                        tensors,
+                    )
+    return values, totals + terms
+
+
+def log_prob(members: Mapping[Any, Any], values: Any) -> Tensor:
+    terms, together, sample_shape = [], {}, None
+    for key, member in members.items():
+        value, shape = values[key], shape_of(member)
+        if not isinstance(value, Tensor):
+            raise TypeError(f"value of member {key!r} must be a Tensor, not {type(value).__name__}")
+        if sample_shape is None:
+            sample_shape = value.shape[: max(value.dim() - len(shape), 0)]
+        if value.shape != (sample_shape + shape if sample_shape else shape):
+            raise ValueError(
+                f"value of member {key!r} must have shape {tuple(sample_shape + shape)}, the "
+                f"sample shape then the member's own, but has {tuple(value.shape)}"
+            )
+        if (
+            type(member) is tuple
+            and value.dtype == member[0][1]
+            and (member[4] is None or _scores_by_op(member[4], value))
+        ):
+            together[key] = member
+        else:
+            member = as_distribution(member)
+            found = using(key, member, "log_prob", member.log_prob, value)
+            terms.append(sum_events(found, found.dim() - len(sample_shape)))
+    totals = []
+    for batch in batches(together):
+        own = [values[key] for key in batch.keys]
+        _validate(batch, own)
+        arguments = [
+            each
+            for value, tensors in zip(own, batch.tensors, strict=True)
+            for each in (value, *tensors)
+        ]
+        calls = [
+            ((None, *forms), (), len(shape))
+            for forms, shape in zip(batch.forms, batch.shapes, strict=True)
+        ]
+        totals += batch.family._ops.log_prob.over(arguments, calls, batch.dtype)
+    return add_up(totals + terms)
+
+
+def entropy(members: Mapping[Any, Any]) -> Tensor:
+    terms, together = [], {}
+    for key, member in members.items():
+        if type(member) is tuple and member[0][0]._ops.entropy is not None:
+            together[key] = member
+        else:
+            member = as_distribution(member)
+            terms.append(using(key, member, "entropy", member.entropy).sum())
+    totals = []
+    for batch in batches(together):
+        places = batch.family._ops.entropy_places
+        arguments = [tensors[at] for tensors in batch.tensors for at in places]
+        calls = [
+            ([forms[at] for at in places], shape, len(shape))
+            for forms, shape in zip(batch.forms, batch.shapes, strict=True)
+        ]
+        totals += batch.family._ops.entropy.over(arguments, calls, batch.dtype)
+    return add_up(totals + terms)
+
+
+def _scores_by_op(distribution: Any, value: Tensor) -> bool:
+    """Whether its log-prob of this value is one call of its op, and nothing more."""
+    if not isinstance(distribution, Elementwise):
+        return True
+    is_plain = type(distribution)._log_prob_of_value is Elementwise._log_prob_of_value
+    return is_plain and not distribution._may_be_own(value)
+
+
+def _validate(batch: Batch, values: list[Tensor]) -> None:
+    rows = zip(batch.keys, batch.distributions, values, strict=True)
+    checked = {key: value for key, each, value in rows if each is not None and each._validate_args}
+    check, message = batch.family._ops.value.check, "must lie in the support, and not be NaN"
+    if checked and not validate.all_inside(
+        [*checked.values()], [check] * len(checked), f"value {message}"
+    ):
+        key = next(key for key, value in checked.items() if not validate.inside(value, check).all())
+        raise ValueError(f"value of member {key!r} {message}")
+
+
+def _noises(
+    members: Mapping[Any, Any],
+    noise: Noise,
+    sample_shape: torch.Size,
+    generator: torch.Generator | None,
+) -> dict[Any, Tensor]:
+    """The members' elements are the dimensions of one sequence."""
+    if not isinstance(noise, str):
+        raise TypeError(
+            f'a Joint\'s noise must be "antithetic", "sobol" or None, not {type(noise).__name__}'
+        )
+    held = {key: _tensors_for_noise(key, member) for key, member in members.items()}
+    tensors, shapes = [*chain(*held.values())], [*map(shape_of, members.values())]
+    noises = chosen_noise(
+        noise, sample_shape, shapes, working_dtype(torch.float32, tensors), tensors, generator
+    )
+    return {
+        key: each.to(own[0].device, working_dtype(torch.float32, own))
+        for (key, own), each in zip(held.items(), noises, strict=True)
+    }
+
+
+def _tensors_for_noise(key: Any, member: Any) -> Any:
+    if type(member) is tuple:
+        family, tensors = member[0][0], member[1]
+    else:
+        inner: Any = distribution_of(key, member)
+        inner = unwrapped(inner)[0] if isinstance(inner, td.Independent) else inner
+        family, tensors = type(inner), inner._held()[0] if isinstance(inner, Elementwise) else None
+    if tensors is None or family._ops.noise != NORMAL:
+        raise TypeError(f"member {key!r}, a {family.__name__}, takes no noise=: draw from it apart")
+    return tensors
