@@ -38,6 +38,23 @@ def tanh_normal(a, b):
     return *four_draws(q), q.log_prob(b.tanh()), q.median
 
 
+def log_normal(a, b):
+    q, prior = tr.LogNormal(a, tr.Softplus(b), **CHECKED), tr.LogNormal(b, 2.0)
+    scores = q.log_prob(b.exp()), q.entropy(), tr.kl_divergence(q, prior)
+    return *four_draws(q), *scores, q.mean
+
+
+def forms(a, b):
+    p = tr.Normal(a, tr.Exp(b, factor=0.5, clamp=(-0.3, 0.4)), **CHECKED)
+    q = tr.Normal(b, tr.Softplus(a, floor=0.1), **CHECKED)
+    return *p.rsample_and_log_prob((2,)), q.log_prob(a), q.scale, tr.kl_divergence(p, q)
+
+
+def chosen_noise(a, b):
+    q = tr.Independent(tr.Normal(a, log_scale=b, **CHECKED), 1)
+    return *q.rsample_and_log_prob((4,), noise="antithetic"), q.rsample(noise=b.sin())
+
+
 def independent(a, b):
     q = tr.Independent(tr.Normal(a, b.exp(), **CHECKED), 1)
     bounded = tr.Independent(tr.TanhNormal(a, 0.5, high=b.exp(), **CHECKED), 1)
@@ -151,6 +168,9 @@ FUNCTIONS = [
     normal,
     normal_of_scale,
     tanh_normal,
+    log_normal,
+    forms,
+    chosen_noise,
     independent,
     kl,
     categorical,

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchreparam as tr
+from torchreparam._ops.engine.noise import NORMAL, SIGNED_UNIFORM
 from torchreparam._ops.rows.categorical import DISTINCT, DRAWS_LAST, LOG_PROB, LOGITS
 
 every_program = pytest.mark.parametrize("name", PROGRAMS)
@@ -218,9 +219,9 @@ ROWS = torch.arange(1.0, 16).view(5, 3).T  # not contiguous
 @pytest.mark.parametrize(
     ("op", "arguments"),
     [
-        ("noise", ([3, 70], False)),
-        ("noise", ([], True)),
-        ("noise", ([0, 2], False)),
+        ("noise", ([3, 70], False, NORMAL)),
+        ("noise", ([], True, SIGNED_UNIFORM)),
+        ("noise", ([0, 2], False, NORMAL)),
         ("classes", (ROWS, LOGITS, [4, 3])),
         ("classes", (ROWS.half(), DRAWS_LAST, [3, 9])),
         ("classes", (ROWS.clone().requires_grad_(), DRAWS_LAST | DISTINCT | LOG_PROB, [3, 2])),

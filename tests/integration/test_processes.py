@@ -80,4 +80,6 @@ def test_one_rank_builds_and_replicas_stay_equal_on_their_own_noise(native, tmp_
 
 
 def test_dtensor_parameters_give_what_ordinary_tensors_do():
-    assert on_two_ranks("tests/integration/dtensor_ranks.py").stdout.count("all agree") == 2
+    path = os.pathsep.join([str(ROOT), str(ROOT / "tests/harness")])
+    run = on_two_ranks("tests/integration/dtensor_ranks.py", PYTHONPATH=path)
+    assert run.stdout.count("all agree") == 2

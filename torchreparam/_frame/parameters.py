@@ -42,6 +42,8 @@ class Parameters(Family):
     _takes_log_scale: ClassVar[bool] = False
     #: The attribute that holds each parameter. A subclass that is a module has these in its keys.
     _slots: ClassVar[tuple[str, ...]]
+    #: What validation says where it can't show the values.
+    _demands: ClassVar[str]
     _forms: Forms
     #: Where draws can saturate, an object that stands for these parameters in the draws' records.
     _maker: object = None
@@ -51,6 +53,11 @@ class Parameters(Family):
             cls._ops, cls._forms = ops, (None,) * len(ops.parameters)
             cls._slots = tuple(
                 "_spread" if name == "scale" else f"_{name}" for name in ops.parameters
+            )
+            cls._demands = f"a {cls.__name__}'s " + ", and its ".join(
+                f"{name} must {'be positive' if domain.is_positive else 'not be NaN'}"
+                for name, domain in ops.parameters.items()
+                if not domain.is_bound
             )
             options["parameters"] = tuple(ops.parameters)
             for index, name in enumerate(ops.parameters):
@@ -249,11 +256,10 @@ class Parameters(Family):
                 tensor = tensor if tensor.dtype in FLOATS else floating(name, tensor, torch.float32)
                 checked.append(tensor if form is None or form[1] > 0 else -tensor.detach())
                 checks.append(domain.check if form is None else _check_of_raw(form))
-        message = f"a parameter of a {self._family.__name__} is NaN, or is not positive and must be"
-        if validate.all_inside(checked, checks, message) or 0 in self._batch_shape:
+        if validate.all_inside(checked, checks, self._demands) or 0 in self._batch_shape:
             return
         if any(map(is_distributed, tensors)):  # torch's check can't read those
-            raise ValueError(message)
+            raise ValueError(self._demands)
         for label, tensor, form, each, check in zip(
             self._labels(forms), tensors, forms, checked, checks, strict=False
         ):

@@ -5,10 +5,10 @@ Its submodules are here too, so an import of torch's moves by its first word.
 
 import sys as _sys
 from types import ModuleType as _ModuleType
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from torch import distributions as _torch
-from torch.distributions import *  # noqa: F403
 
 from torchreparam._frame.kl import kl_divergence
 from torchreparam.distributions._categorical import Categorical
@@ -17,6 +17,9 @@ from torchreparam.distributions._log_normal import LogNormal
 from torchreparam.distributions._multinomial import Multinomial
 from torchreparam.distributions._normal import Normal
 from torchreparam.distributions._tanh_normal import TanhNormal
+
+if _TYPE_CHECKING:  # which keeps the first meaning of a name
+    from torch.distributions import *  # type: ignore[assignment]  # noqa: F403
 
 __all__ = [
     "Categorical",
@@ -29,6 +32,7 @@ __all__ = [
 ]
 _ours = {_name: globals()[_name] for _name in __all__}
 __all__ += [_name for _name in _torch.__all__ if _name not in _ours]
+globals().update({_name: getattr(_torch, _name) for _name in __all__ if _name not in _ours})
 
 
 def _mirror(module: _ModuleType, name: str) -> _ModuleType:

@@ -22,7 +22,7 @@ from torchreparam._ops.engine.forms import LOG, Form, Positive
 from torchreparam._ops.engine.saving import gradients_are_off
 from torchreparam.nn import _arguments, _forms
 from torchreparam.nn._domains import LOGITS, POSITIVE, are_class_logits, domain_of
-from torchreparam.nn._snapshot import can_look_inside, snapshot
+from torchreparam.nn._snapshot import can_look_inside, snapshot, would_copy
 from torchreparam.nn._stored import CALLED, FIXED, GIVEN, LEARNED, PASSED, Stored
 
 
@@ -130,9 +130,9 @@ class Distribution(Stored):
             arguments = {name: self._argument(name) for name in self._sources}
             options = {} if self._is_guarded else {"validate_args": False}
             build = functools.partial(family, **arguments, **options)
-        if not (gradients_are_off() and _forms.takes_forms(family)):
+        if not (would_copy() and _forms.takes_forms(family)):
             return made_for(self, build())
-        with torch.enable_grad():  # Otherwise it copies, and `module()` alone needs a copy.
+        with torch.enable_grad():
             return made_for(self, build())
 
     def sample(

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchreparam._ops.engine.saving import gradients_are_off
 from torchreparam.distributions import _categorical, _normal
 from torchreparam.nn._distribution import Distribution
+from torchreparam.nn._snapshot import would_copy
 from torchreparam.nn._stored import LEARNED
 
 
@@ -50,8 +50,8 @@ class Categorical(Distribution):
             name, held = "logits", self._raw(name)
         else:
             held = self._value(name)
-        if not (gradients_are_off() and isinstance(held, Tensor)):
+        if not (would_copy() and isinstance(held, Tensor)):
             return _categorical.Categorical(**{name: held}, validate_args=False)
         held = held.detach() if held.requires_grad else held
-        with torch.enable_grad():  # Otherwise it copies, and `module()` alone needs a copy.
+        with torch.enable_grad():
             return _categorical.Categorical(**{name: held}, validate_args=False)

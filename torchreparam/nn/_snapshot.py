@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from torchreparam._ops.engine.saving import copy_of
+from torchreparam._frame.forms import Formed
+from torchreparam._ops.engine.saving import copy_of, gradients_are_off, is_recorded
 
-_HOLDERS = (td.Distribution, td.Transform, torch.nn.Module)
+_HOLDERS = (td.Distribution, td.Transform, torch.nn.Module, Formed)
 _INVERSE = type(td.ExpTransform().inv)
 _IS_OLD_DYNAMO = torch.__version__ < "2.12"
 
@@ -17,6 +18,14 @@ _IS_OLD_DYNAMO = torch.__version__ < "2.12"
 def can_look_inside() -> bool:
     """Dynamo in torch 2.11 can't list the attributes of an object that the graph has made."""
     return not (_IS_OLD_DYNAMO and torch.compiler.is_dynamo_compiling())
+
+
+def would_copy() -> bool:
+    """Whether one of ours that is built now takes a copy, which only `module()` has a use for.
+
+    A recorded program keeps it, since `torch.export` can't save the change of mode that avoids it.
+    """
+    return gradients_are_off() and not is_recorded()
 
 
 def snapshot(held: Any) -> Any:

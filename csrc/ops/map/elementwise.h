@@ -93,6 +93,12 @@ class Call {
                             uint32_t stream, bool for_backward, bool for_total) const {
     Space space(shape_);
     space.follow(arguments);
+    // A pass that reads no noise, such as a sequel's, would leave a wrong shape for backward to
+    // find.
+    TORCH_CHECK(
+        !randomness.defined() || is_key(randomness) || broadcasts_to(randomness.sizes(), shape_),
+        "noise of shape ", randomness.sizes(), " does not broadcast to shape ",
+        IntArrayRef(shape_));
     Tensor kept;
     if (is_key(randomness) && !space.is_row_major()) {
       // The stream runs in row-major order, so a loop in any other order has to look it up.
