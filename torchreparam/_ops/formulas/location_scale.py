@@ -1,5 +1,6 @@
 """The formulas of `loc + scale * z`. The twins are in csrc/math/families/location_scale.h."""
 
+import math
 from abc import ABC, abstractmethod
 
 import torch
@@ -84,3 +85,16 @@ def restandardize(z: Tensor, shift: Tensor, scale: Positive) -> Tensor:
     `shift` is the displacement of `sample - loc`.
     """
     return z * torch.exp(-displacement(scale.log())) + scale.divide(shift)
+
+
+def standardize_within(
+    value: Tensor, loc: Tensor, scale: Positive, lowest: float, highest: float
+) -> tuple[Tensor, Tensor]:
+    """z, with 0 where a result has reached its limit; and a tensor that is ±inf just there.
+
+    An infinite bound is common (a one-sided truncation), and must not give `scale` a NaN gradient.
+    """
+    z = scale.standardize(value, loc).detach()
+    endless = (z <= lowest) | (z >= highest)
+    value, loc = torch.where(endless, 0.0, value), torch.where(endless, 0.0, loc)
+    return scale.standardize(value, loc), torch.where(endless, z * math.inf, 0.0)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchreparam._ops.engine.forms import Positive
 from torchreparam._ops.engine.portable import erfc
+from torchreparam._ops.formulas.location_scale import standardize_within
 
 _ROOT_HALF = math.sqrt(0.5)
 # Past this z, the density and the tail's mass are both below the smallest float64.
@@ -14,12 +15,12 @@ _SATURATED = 40
 
 
 def cdf(value: Tensor, loc: Tensor, scale: Positive) -> Tensor:
-    z, limit = _standardize(value, loc, scale, lowest=-_SATURATED)
+    z, limit = standardize_within(value, loc, scale, -_SATURATED, _SATURATED)
     return 0.5 * erfc(torch.where(limit.isinf(), limit, z) * -_ROOT_HALF)
 
 
 def log_cdf(value: Tensor, loc: Tensor, scale: Positive) -> Tensor:
-    z, limit = _standardize(value, loc, scale, lowest=-math.inf)
+    z, limit = standardize_within(value, loc, scale, -math.inf, _SATURATED)
     # The derivatives of torch's log_ndtr and erfcx cancel far out in the lower tail. There, the
     # first term that the asymptotic series leaves out is below the last digit.
     far = z < -50
@@ -33,16 +34,3 @@ def log_cdf(value: Tensor, loc: Tensor, scale: Positive) -> Tensor:
 
 def icdf(value: Tensor, loc: Tensor, scale: Positive) -> Tensor:
     return loc + scale.value() * torch.special.ndtri(value)
-
-
-def _standardize(
-    value: Tensor, loc: Tensor, scale: Positive, lowest: float
-) -> tuple[Tensor, Tensor]:
-    """z, with 0 where the result has reached its limit; and a tensor that is ±inf just there.
-
-    An infinite bound is common (a one-sided truncation), and must not give `scale` a NaN gradient.
-    """
-    z = scale.standardize(value, loc).detach()
-    endless = (z <= lowest) | (z >= _SATURATED)
-    value, loc = torch.where(endless, 0.0, value), torch.where(endless, 0.0, loc)
-    return scale.standardize(value, loc), torch.where(endless, z * math.inf, 0.0)
