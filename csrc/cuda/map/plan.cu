@@ -101,10 +101,11 @@ class Planner {
     while (any_left()) {
       Map part = map;
       uint32_t summed = 0;
-      for (int i = 0; i < map.output_count; ++i) {
+      for (int i = 0, sums = 0; i < map.output_count; ++i) {
         const uint32_t own = summed_dims(map, outputs[i]);
         if (summed == 0) summed = own;
-        (own == 0 || own == summed ? map : part).operands[map.input_count + i].data = nullptr;
+        const bool is_taken = own == 0 || (own == summed && ++sums <= kMostSumArrays);
+        (is_taken ? map : part).operands[map.input_count + i].data = nullptr;
       }
       add_job(part, summed);
     }

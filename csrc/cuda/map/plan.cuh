@@ -83,7 +83,9 @@ struct Workspace {
   TR_DEVICE double* sums(int array) { return reinterpret_cast<double*>(this + 1) + array * kTile; }
 };
 
-static_assert(Workspace<float>::bytes(kMaxOutputs) <= kMostSharedBytes);
+// A map with more sums than this takes another job.
+inline constexpr int kMostSumArrays = 5;
+static_assert(Workspace<float>::bytes(kMostSumArrays) <= kMostSharedBytes);
 
 template <class T>
 void launch_plan(int pass, const Plan& plan, int blocks, int sum_arrays);
