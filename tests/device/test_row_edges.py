@@ -4,6 +4,7 @@ The reference is the CPU's kernels, which the other tests hold to torch and mpma
 share no loop with these, and a draw has to be the very same for the same key.
 """
 
+import itertools
 import math
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 from test_ops import DTYPES, LAYOUTS
 
 from torchreparam._ops.engine.dispatch import kernels_for
+from torchreparam._ops.engine.noise import NORMAL, SIGNED_UNIFORM
 from torchreparam._ops.rows import categorical as ops
 from torchreparam._runtime import _backend
 
@@ -166,9 +168,9 @@ def test_validation_sees_the_last_class_of_the_last_row(classes, is_logits):
 def test_the_same_key_gives_the_cpus_bits_and_noise(count):
     words = -(-count // 64) * 64
     assert torch.equal(*on_both(lambda kernels, key: kernels.philox_words(key, words), make_key()))
-    for wide in False, True:
+    for how in itertools.product([False, True], [NORMAL, SIGNED_UNIFORM]):
         ours, theirs = on_both(
-            lambda kernels, key, wide=wide: kernels.noise(key, [count], wide), make_key()
+            lambda kernels, key, how=how: kernels.noise(key, [count], *how), make_key()
         )
         # A CPU without FMA rounds twice where a GPU rounds once.
         exact = _backend.extension().instruction_set != "generic"

@@ -176,7 +176,7 @@ def test_tensors_of_the_host_are_refused(device):
     with pytest.raises(RuntimeError, match="generator"):
         tr.Normal(x, 1.0).rsample(generator=torch.Generator())
     with pytest.raises(TypeError, match="the kernels take dense"):
-        kernels.normal_rsample([x, x.cpu()], 0, x.shape, x.dtype, 0, None)
+        kernels.normal_rsample([x, x.cpu()], [], x.shape, x.dtype, 0, None)
 
 
 @every_step
