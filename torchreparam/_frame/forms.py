@@ -4,10 +4,13 @@ import math
 import numbers
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.overrides import is_tensor_like
 
+from torchreparam._frame.arguments import floating, result_dtype
 from torchreparam._frame.pickling import check_format
-from torchreparam._ops.engine.forms import EXP, LOG, SOFTPLUS, Form
+from torchreparam._ops.engine.forms import EXP, LOG, SOFTPLUS, Form, Positive
 
 _FORMAT = 1
 
@@ -98,6 +101,18 @@ def formed(raw: Any, form: Form | None) -> Any:
     made = object.__new__(_class_of(form))
     made._hold(raw, form)
     return made
+
+
+def applied(raw: Any, form: Form | None) -> Any:
+    """The parameter itself. As in the kernels, it is made in float32 or wider, and rounded once."""
+    if form is None:
+        return raw
+    raw = raw if is_tensor_like(raw) else torch.as_tensor(raw)
+    if raw.dtype in (torch.float32, torch.float64):
+        return Positive(raw, form).value()
+    dtype = result_dtype((raw.dtype, True))
+    wide = floating("raw", raw, dtype).to(torch.promote_types(dtype, torch.float32))
+    return Positive(wide, form).value().to(dtype)
 
 
 def describe(raw: object, form: Form) -> str:

@@ -21,13 +21,13 @@ from torchreparam._frame.arguments import (
     floating,
 )
 from torchreparam._frame.family import EMPTY, Family
-from torchreparam._frame.forms import Formed, describe, formed
+from torchreparam._frame.forms import Formed, applied, describe, formed
 from torchreparam._frame.holding import broadcast, held_still
 from torchreparam._frame.protocol import blank
 from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.distributed import is_distributed
 from torchreparam._ops.engine.family_ops import FamilyOps
-from torchreparam._ops.engine.forms import LOG, SOFTPLUS, Form, Positive
+from torchreparam._ops.engine.forms import LOG, SOFTPLUS, Form
 from torchreparam._ops.engine.saving import gradients_are_off
 
 Forms = tuple[Form | None, ...]
@@ -190,7 +190,7 @@ class Parameters(Family):
             return
         for name, slot, tensor, form in zip(self._names, self._slots, tensors, forms, strict=True):
             try:
-                setattr(self, name, Positive(tensor, form).value().expand(shape))
+                setattr(self, name, applied(tensor, form).expand(shape))
             except AttributeError:  # the subclass's property has no setter
                 setattr(self, slot, tensor)
 
@@ -227,6 +227,8 @@ class Parameters(Family):
         if isinstance(given, Formed) and self._ops.parameters[name].is_positive:
             given, form = given.raw, given._form
         (tensor,) = as_tensors(**{name: given})
+        if gradients_are_off():
+            tensor = held_still(tensor, form is not None, False)
         setattr(self, self._slots[index], tensor)
         self._forms = (*self._forms[:index], form, *self._forms[index + 1 :])
         self._renew_maker()
@@ -287,9 +289,7 @@ def _attribute(index: int) -> property:
     """An ordinary tensor of the batch's shape, made when it is read."""
 
     def get(self: Parameters) -> Tensor:
-        return self._broadcast(
-            Positive(getattr(self, self._slots[index]), self._forms[index]).value()
-        )
+        return self._broadcast(applied(getattr(self, self._slots[index]), self._forms[index]))
 
     def assign(self: Parameters, given: Any) -> None:
         self._assign(index, given)

@@ -13,12 +13,12 @@ from torch.distributions import constraints
 
 from torchreparam._frame.arguments import FLOATS
 from torchreparam._frame.family import EMPTY
-from torchreparam._frame.forms import Formed, describe, formed
+from torchreparam._frame.forms import Formed, applied, describe, formed
 from torchreparam._frame.lacking import advising
 from torchreparam._frame.noise import Noise
 from torchreparam._frame.own_draws import made_for
 from torchreparam._frame.protocol import draw, draw_and_score, draw_then_score, overrides
-from torchreparam._ops.engine.forms import LOG, Form, Positive
+from torchreparam._ops.engine.forms import LOG, Form
 from torchreparam._ops.engine.saving import gradients_are_off
 from torchreparam.nn import _arguments, _forms
 from torchreparam.nn._domains import LOGITS, POSITIVE, are_class_logits, domain_of
@@ -281,7 +281,7 @@ class Distribution(Stored):
         form = self._forms.get(name)
         if form is None or _forms.takes_form(family, name):
             return formed(raw, form)
-        return Positive(torch.as_tensor(raw), form).value()
+        return applied(raw, form)
 
     def _argument(self, name: str) -> Any:
         """What the family is given."""
@@ -302,8 +302,7 @@ class Distribution(Stored):
             self._others[name] = argument
 
     def _value(self, name: str) -> Any:
-        raw, form = self._unformed(name), self._forms.get(name)
-        return raw if form is None else Positive(torch.as_tensor(raw), form).value()
+        return applied(self._unformed(name), self._forms.get(name))
 
     def _unformed(self, name: str) -> Any:
         source = self._sources[name]
