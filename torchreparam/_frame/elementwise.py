@@ -29,6 +29,8 @@ from torchreparam._ops.engine.forms import Positive
 from torchreparam._ops.engine.left_out import by_element
 from torchreparam._ops.engine.noise import NORMAL
 from torchreparam._ops.engine.saving import copy_of, savable
+from torchreparam._ops.formulas.elementary import displacement
+from torchreparam._ops.formulas.normal import OPS as NORMAL_OPS
 from torchreparam._runtime._torch_private import has_saved_tensor_hooks
 
 #: What an op takes: its arguments, their forms, and the results' shape and dtype.
@@ -75,7 +77,7 @@ class Elementwise(Parameters):
         noise: Noise = None,
     ) -> tuple[Tensor, Tensor]:
         """A constant draw, and its log-prob, which carries the score-function gradient."""
-        op = self._fused_op("sample", False, noise)
+        op = self._fused_op("sample", False)
         if op is None:
             return draw_then_score(self, "sample", sample_shape, generator, noise)
         value, log_prob = self._draw(op, sample_shape, generator, noise, 0, True)
@@ -94,7 +96,7 @@ class Elementwise(Parameters):
         With `path_only`, the parameters inside the log-prob are constants, and the gradient reaches
         them through the draw alone (Roeder, Wu and Duvenaud 2017). The values are the same.
         """
-        op = self._fused_op("rsample", path_only, noise)
+        op = self._fused_op("rsample", path_only)
         if op is None:
             return draw_then_score(self, "rsample", sample_shape, generator, noise, path_only)
         value, log_prob = self._draw(op, sample_shape, generator, noise, 0, False)
@@ -106,11 +108,9 @@ class Elementwise(Parameters):
     def entropy(self) -> Tensor:
         return super().entropy() if self._ops.entropy is None else self._entropy(0)
 
-    def _fused_op(self, method: str, path_only: bool, noise: Noise) -> Op | None:
+    def _fused_op(self, method: str, path_only: bool) -> Op | None:
         """The op that draws and scores at once, if one may stand for the two calls."""
-        if self._overrides(method, "log_prob") or (path_only and has_derivative(noise)):
-            return None
-        return self._ops.drawing(method, path_only)
+        return None if self._overrides(method, "log_prob") else self._ops.drawing(method, path_only)
 
     def _draw(
         self,
@@ -131,10 +131,15 @@ class Elementwise(Parameters):
                 noise, torch.Size(sample_shape), [self._shape()], working, arguments, generator
             )
             randomness = randomness.detach() if is_constant else randomness
-            # A record would lead the log-prob's gradient past the noise.
-            remembers = (
-                remembers and own_draws.can_remember(randomness) and not has_derivative(randomness)
-            )
+            if has_derivative(randomness):
+                remembers = False  # a record would lead the log-prob's gradient past the noise
+                if op is self._ops.path_only:  # It holds the noise still, so `loc` moves instead.
+                    change, randomness = displacement(randomness), randomness.detach()
+                    (loc,) = NORMAL_OPS.rsample(
+                        arguments[:2], forms[:2], shape, working, 0, None, change
+                    )
+                    arguments = loc, *arguments[1:]
+            remembers = remembers and own_draws.can_remember(randomness)
             if remembers and isinstance(noise, Tensor):
                 randomness = copy_of(randomness)
         elif remembers:

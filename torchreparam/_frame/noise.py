@@ -39,7 +39,7 @@ def chosen_noise(
                 f"one Tensor can't be the noise of {len(shapes)} members: "
                 'pass noise="antithetic" or "sobol", or draw from each member with its own'
             )
-        return [_given(noise, (*sample_shape, *shapes[0]), dtype, _leader(parameters))]
+        return [_given(noise, (*sample_shape, *shapes[0]), dtype, leader(parameters))]
     if not isinstance(noise, str):
         raise TypeError(f"{_CHOICES}, not {type(noise).__name__}")
     if noise not in ("antithetic", "sobol"):
@@ -63,7 +63,7 @@ def has_derivative(noise: Noise) -> bool:
     return is_tracked(noise) or forward_ad.unpack_dual(noise).tangent is not None
 
 
-def _leader(parameters: Sequence[Tensor]) -> Any:
+def leader(parameters: Sequence[Tensor]) -> Any:
     """The parameter whose mesh or device the noise takes, as in `drawn_noise`."""
     placed = next((each for each in parameters if not each.is_cpu), parameters[0])
     return next((each for each in parameters if is_distributed(each)), placed)
@@ -119,7 +119,7 @@ def _sobol(
     parameters: Sequence[Tensor],
     generator: torch.Generator | None,
 ) -> list[Tensor]:
-    like, sizes = _leader(parameters), [math.prod(draw) for draw in draws]
+    like, sizes = leader(parameters), [math.prod(draw) for draw in draws]
     columns = sobol_normals(count, sum(sizes), like.device, generator).to(dtype)
     if is_distributed(like):
         columns = agreed(columns, like)

@@ -136,7 +136,7 @@ class Independent(_TorchIndependent, Lacking):
         if overrides(self, Independent, method, "log_prob"):
             return draw_then_score(self, method, sample_shape, generator, noise, path_only)
         base, dims = unwrapped(self, method, "log_prob")
-        op = fuses(base, f"{method}_and_log_prob") and base._fused_op(method, path_only, noise)
+        op = fuses(base, f"{method}_and_log_prob") and base._fused_op(method, path_only)
         if op:
             value, log_prob = base._draw(
                 op, sample_shape, generator, noise, dims, method == "sample"

@@ -11,7 +11,7 @@ from torch import distributions as td
 from torchreparam._frame import own_draws
 from torchreparam._frame.elementwise import Elementwise
 from torchreparam._frame.lacking import lacks
-from torchreparam._frame.noise import Noise, chosen_noise
+from torchreparam._frame.noise import Noise, chosen_noise, leader
 from torchreparam._frame.protocol import distribution_of, draw, draw_and_score, sum_events
 from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.elementwise import working_dtype
@@ -178,7 +178,7 @@ def _noises(
         noise, sample_shape, shapes, working_dtype(torch.float32, tensors), tensors, generator
     )
     return {
-        key: each.to(own[0].device, working_dtype(torch.float32, own))
+        key: each.to(leader(own).device, working_dtype(torch.float32, own))
         for (key, own), each in zip(held.items(), noises, strict=True)
     }
 

@@ -154,5 +154,5 @@ def naming(key: Any, function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls the function, and has any complaint say which member it is about."""
     try:
         return function(*arguments)
-    except (ValueError, NotImplementedError) as error:
+    except (TypeError, ValueError, NotImplementedError) as error:
         raise type(error)(f"member {key!r}: {error}") from error
