@@ -42,7 +42,7 @@ def _mirror(module: _ModuleType, name: str) -> _ModuleType:
         return module
     twin: _Any = _ModuleType(name, module.__doc__)
     public = {each: value for each, value in vars(module).items() if not each.startswith("__")}
-    vars(twin).update({**public, **own}, __all__=module.__all__)
+    vars(twin).update({**public, **own}, __all__=module.__all__, __spec__=module.__spec__)
     return twin
 
 
