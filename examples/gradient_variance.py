@@ -1,4 +1,7 @@
-"""The variance of three estimators of a reverse KL's gradient, as q nears its target.
+"""The variance of a reverse KL's gradient, by estimator and by kind of noise.
+
+The estimators are compared as q nears a Normal target, and the kinds of noise on the posterior of a
+logistic regression.
 
 Needs `pip install ".[examples]"`.
 """
@@ -9,12 +12,16 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 from torch import distributions as td
+from torch.nn.functional import logsigmoid
+from torch.quasirandom import SobolEngine
 from tqdm import tqdm
 
 import torchreparam as tr
 
 DRAWS = 20_000
 ESTIMATORS = ("score function", "pathwise", "path only")
+NOISES = {"plain": None, "antithetic": "antithetic", "Sobol": "sobol"}
+ROWS, FEATURES, DRAWS_PER_STEP, STEPS = 200, 10, 32, 500
 
 
 def losses(estimator: str, loc: Tensor, log_scale: Tensor) -> Tensor:
@@ -36,6 +43,41 @@ def losses_on_torch(estimator: str, loc: Tensor, log_scale: Tensor) -> Tensor:
     value = q.rsample()
     scorer = td.Normal(q.loc.detach(), q.scale.detach()) if estimator == "path only" else q
     return scorer.log_prob(value) - target.log_prob(value)
+
+
+def draws_on_torch(noise: str | None, loc: Tensor, log_scale: Tensor) -> tuple[Tensor, Tensor]:
+    q = td.Normal(loc, log_scale.exp())
+    if noise == "sobol":
+        points = SobolEngine(FEATURES, scramble=True).draw(DRAWS_PER_STEP, dtype=torch.float64)
+        standard = torch.special.ndtri(points + 2**-31).float()  # the middle of a step, so never 0
+    else:
+        standard = torch.randn(DRAWS_PER_STEP, FEATURES)
+    if noise == "antithetic":
+        standard = torch.cat([standard[::2], -standard[::2]])
+    value = q.loc + q.scale * standard
+    return value, q.log_prob(value)
+
+
+def draws(noise: str | None, loc: Tensor, log_scale: Tensor) -> tuple[Tensor, Tensor]:
+    return tr.Normal(loc, log_scale=log_scale).rsample_and_log_prob((DRAWS_PER_STEP,), noise=noise)
+
+
+def compare_noises(on_torch: bool) -> None:
+    """At one q, partway to the posterior of a regression's weights under a unit Normal prior."""
+    torch.manual_seed(0)
+    features, truth = torch.randn(ROWS, FEATURES), torch.randn(FEATURES)
+    signs = 2 * torch.bernoulli((features @ truth).sigmoid()) - 1
+    loc, log_scale = 0.3 * truth, torch.full((FEATURES,), 0.3).log()
+    parameters = loc.requires_grad_(), log_scale.requires_grad_()
+    for name, noise in NOISES.items():
+        gradients = []
+        for _ in tqdm(range(STEPS), desc=name):
+            weights, log_prob = (draws_on_torch if on_torch else draws)(noise, *parameters)
+            log_likelihood = logsigmoid(signs * (weights @ features.T)).sum(1)
+            loss = ((log_prob + weights.square() / 2).sum(1) - log_likelihood).mean()
+            gradients.append(torch.stack(torch.autograd.grad(loss, parameters)))
+        of_loc, of_scale = torch.stack(gradients).var(0).sum(1).tolist()
+        print(f"{name} noise: variance {of_loc:.3g} for loc, {of_scale:.3g} for log_scale")
 
 
 def main() -> None:
@@ -63,6 +105,7 @@ def main() -> None:
     axes.set(xlabel="distance of q's mean from the target's", ylabel="variance from one draw")
     axes.legend()
     figure.savefig(options.plot)
+    compare_noises(options.torch)
 
 
 if __name__ == "__main__":

@@ -67,4 +67,8 @@ def test_the_estimators_variances_are_in_order(switch, tmp_path, monkeypatch, ca
     near, far = zip(*re.findall(r"variance (\S+) near the target, (\S+)", output), strict=True)
     assert float(far[0]) > 3 * float(far[1])
     assert float(near[1]) > 100 * float(near[2]) > 0
+    by_noise = re.findall(r"noise: variance (\S+) for loc, (\S+) for log_scale", output)
+    plain, antithetic, sobol = ([*map(float, each)] for each in by_noise)
+    assert plain[0] > 30 * max(antithetic[0], sobol[0]) > 0
+    assert antithetic[1] > plain[1] > 8 * sobol[1] > 0
     assert plot.read_bytes().startswith(b"\x89PNG")
