@@ -187,7 +187,7 @@ struct BackwardPass<Formula, std::index_sequence<kInput...>> {
       }
       if (At::kOfScale >= 0) of_log = fma(of_scale, term(of_scale, scale), of_log);
       if (!(options.numbered >> kArgument & 1)) return of_log;
-      return unless_masked(log_slope, of_log * log_slope);
+      return unless_masked(of_log, unless_masked(log_slope, of_log * log_slope));
     }
   }
 };
