@@ -220,7 +220,7 @@ def test_a_free_card_stands_in_for_a_busy_one_of_its_kind(check):
     [
         (None, None),
         (
-            ("inclusive", "counts.cu", "= {weight, rest};", "= {weight, rest + weight};"),
+            ("inclusive", "rows/counts.cu", "= {weight, rest};", "= {weight, rest + weight};"),
             "draw of counts",
         ),
     ],

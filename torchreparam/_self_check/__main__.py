@@ -1,5 +1,6 @@
 """The process that `_build.verdict` starts, with a module's name, its library and a device."""
 
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -26,4 +27,8 @@ def main(name: str, library: str, device: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    status = main(*sys.argv[1:])
+    sys.stderr.flush()
+    # A device's autograd thread may still be dropping tensors. If Python shuts down meanwhile, the
+    # process aborts, and that would stand as the verdict.
+    os._exit(status)
