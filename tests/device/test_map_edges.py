@@ -3,7 +3,7 @@
 import pytest
 import torch
 from op_table import ROWS
-from test_ops import DTYPES, LAYOUTS, check, every_row, make_arguments
+from test_ops import DTYPES, LAYOUTS, check, every_row
 
 import torchreparam as tr
 
@@ -14,7 +14,9 @@ SIZES += [2056, 3 * 1024 + 4, 3 * 2048 + 8]  # past a grid of three blocks
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 # The loops are the same for every pass, so these two stand for the rest: one draws, and both sum.
 two_rows = pytest.mark.parametrize(
-    "row", [BY_NAME["summed_rsample_and_log_prob"], BY_NAME["log_prob"]], ids=lambda row: row.name
+    "row",
+    [BY_NAME["summed_normal_rsample_and_log_prob"], BY_NAME["normal_log_prob"]],
+    ids=lambda row: row.name,
 )
 
 
@@ -26,23 +28,25 @@ def test_every_kernel_of_every_op(native, row, dtype):
         ("log_scale", [(2056,)]),
         ("log_scale", [(70, 17), (17,)]),
     ]:
-        check(row, form, (), make_arguments(row, form, shapes, dtype))
+        check(row, form, ()(row, form, shapes, dtype))
 
 
-@pytest.mark.parametrize("name", ["rsample_and_log_prob", "summed_rsample_and_log_prob"])
+@pytest.mark.parametrize(
+    "name", ["normal_rsample_and_log_prob", "summed_normal_rsample_and_log_prob"]
+)
 @every_dtype
 def test_flat_sizes(native, name, dtype):
     row = BY_NAME[name]
     for size in SIZES:
-        check(row, "scale", (), make_arguments(row, "scale", [(size,)], dtype))
+        check(row, "scale", ()(row, "scale", [(size,)], dtype))
 
 
 @pytest.mark.parametrize("skipped", [1, 2, 4])
 @every_dtype
 def test_each_argument_off_its_alignment(native, dtype, skipped):
-    row = BY_NAME["log_prob"]
+    row = BY_NAME["normal_log_prob"]
     for position in range(3):
-        arguments = make_arguments(row, "scale", [(1032,)], dtype)
+        arguments = row.arguments("scale", [(1032,)], dtype)
         padded = torch.cat([arguments[position].new_zeros(skipped), arguments[position]])
         arguments[position] = padded[skipped:]
         check(row, "scale", (), arguments)
@@ -57,8 +61,8 @@ def test_each_argument_off_its_alignment(native, dtype, skipped):
 )
 def test_rows_of_any_length(native, row, dtype, shape):
     for other in [shape[1:], (shape[0], 1), ()]:
-        check(row, "log_scale", (), make_arguments(row, "log_scale", [shape, other], dtype))
-    halves = map(LAYOUTS["half of a chunk"], make_arguments(row, "scale", [shape], dtype))
+        check(row, "log_scale", ()(row, "log_scale", [shape, other], dtype))
+    halves = map(LAYOUTS["half of a chunk"](row, "scale", [shape], dtype))
     check(row, "scale", (), list(halves))
 
 
@@ -77,7 +81,7 @@ def test_rows_of_any_length(native, row, dtype, shape):
     ids=str,
 )
 def test_sums_that_are_split_or_interleaved(native, row, shapes):
-    check(row, "scale", (), make_arguments(row, "scale", shapes, torch.float32))
+    check(row, "scale", ()(row, "scale", shapes, torch.float32))
 
 
 def test_members_that_need_several_launches(native):

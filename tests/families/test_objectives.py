@@ -10,7 +10,7 @@ import mpmath
 import pytest
 import torch
 from devices import seeded_generator
-from op_table import squashed
+from family_table import squashed
 from scipy import integrate
 from torch import distributions as td
 

@@ -1,19 +1,50 @@
-"""Every op × dtype × layout × back end, against torch in float64."""
+"""Every op × dtype × layout × back end, against torch in float64.
+
+The forms of a scale are spread over each test's cases. The full product is marked slow.
+"""
 
 import itertools
 import random
 
 import pytest
 import torch
-from op_table import ROWS, is_log, make_argument
+from form_table import FORMS, make_argument
+from op_table import ROWS
 
-import torchreparam as tr
+from torchreparam._ops.engine.noise import drawn_noise
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 SEED = 7
 
 every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
-every_form = pytest.mark.parametrize("form", ["scale", "log_scale"])
+every_form = pytest.mark.parametrize(
+    "only", [None, *(pytest.param(form, marks=pytest.mark.slow) for form in FORMS)]
+)
+
+
+def rows(is_wanted):
+    return pytest.mark.parametrize("row", [*filter(is_wanted, ROWS)], ids=lambda row: row.name)
+
+
+def spread(row, only, cases, salt=""):
+    """A form for each case: `only`, or else all in turn, in an order that the row and salt fix.
+
+    The loops that sum are the same for every op. So of the rows that sum, one for each family has
+    all of the cases, and the rest have a quarter.
+    """
+    if only:
+        return [(only, case) for case in cases]
+    choose, forms, cases = random.Random(f"{row.name} {salt}"), FORMS, list(cases)
+    if len(row.counts) == 2:
+        mixed = zip(FORMS, choose.sample(FORMS, len(FORMS)), strict=True)
+        forms = [*itertools.product(FORMS[:2], repeat=2), *mixed]
+    if row.sums and row.op != "rsample_and_log_prob":
+        cases = choose.sample(cases, -(-len(cases) // 4))
+    return list(zip(itertools.cycle(choose.sample(forms, len(forms))), cases))
+
+
+def some_forms(row, only, count, salt):
+    return [form for form, _ in spread(row, only, range(1 if only else count), salt)]
 
 
 def lazily_negated(x):
@@ -54,9 +85,15 @@ BROADCASTS = [
 ]
 
 
+def reseed():
+    """`torch.manual_seed` formats a stack trace for each unused device, which is slow."""
+    on_cpu = torch.get_default_device().type == "cpu"
+    (torch.default_generator if on_cpu else torch).manual_seed(SEED)
+
+
 def run(row, form, sample_shape, arguments, upstream=None):
     """Outputs, upstream gradients, and the gradient of each argument."""
-    torch.manual_seed(SEED)
+    reseed()
     arguments = [each.detach().requires_grad_() for each in arguments]
     outputs = row.ours(form, sample_shape, *arguments)
     if upstream is None:
@@ -78,17 +115,15 @@ def noise_of(row, sample_shape, arguments):
         return None
     shape = sample_shape + torch.broadcast_shapes(*(each.shape for each in arguments))
     wide = any(each.dtype == torch.float64 for each in arguments)
-    torch.manual_seed(SEED)
+    reseed()
     zero = torch.zeros(shape.numel(), dtype=torch.float64 if wide else torch.float32)
-    return tr.Normal(zero, 1.0).rsample().view(shape).double()
+    # Pinned in test_stream.py, and held to its law in test_fit.py.
+    (noise,) = drawn_noise([zero.shape], zero.dtype, [zero], None, row.family.noise)
+    return noise.view(shape).double()
 
 
-def reference(row, form, noise, arguments, has_event=True):
-    scales = [
-        each.exp() if is_log(kind, form) else each
-        for kind, each in zip(row.kinds, arguments, strict=True)
-    ]
-    *others, last = row.reference(noise, *scales)
+def reference(row, form, noise, arguments, has_event=True, of="reference"):
+    *others, last = getattr(row, of)(noise, *row.by_hand(form, arguments))
     return (*others, last.sum(-1) if row.sums and has_event else last)
 
 
@@ -118,7 +153,8 @@ def check(row, form, sample_shape, arguments, upstream=None):
     shape = sample_shape + shape if row.draws else shape
     # Expanded, so that the terms of each gradient's sum can be seen.
     wide = [each.detach().double().expand(shape).clone().requires_grad_() for each in arguments]
-    exact = reference(row, form, noise, wide, any(each.dim() for each in arguments))
+    has_event = any(each.dim() for each in arguments)
+    exact = reference(row, form, noise, wide, has_event)
     working = torch.float64 if outputs[0].dtype == torch.float64 else torch.float32
     for ours, right in zip(outputs, exact, strict=True):
         assert ours.requires_grad == right.requires_grad
@@ -126,39 +162,39 @@ def check(row, form, sample_shape, arguments, upstream=None):
         assert_within_rounding(ours, right, right.abs() + summed, working)
     if row.through_draw and outputs[0].itemsize == 2 and upstream[1] is not None:
         upstream = [checked_gradient_of_draw(outputs, exact, upstream, wide[0]), None]
-    for ours, terms, argument in zip(
-        found, gradients(exact, upstream, wide), arguments, strict=True
+    cancelled = [torch.zeros(())] * len(wide)
+    if row.cancelled and outputs[0].itemsize > 2:  # In half precision no digits can be spared.
+        pair = reference(row, form, noise, wide, has_event, of="cancelled")
+        cancelled = gradients(pair, upstream, wide)
+    for ours, terms, lost, argument in zip(
+        found, gradients(exact, upstream, wide), cancelled, arguments, strict=True
     ):
         assert ours.dtype == argument.dtype
-        size = (terms.abs() + 4).sum_to_size(argument.shape)
-        assert_within_rounding(ours, terms.sum_to_size(argument.shape), size, working)
+        size = (terms.abs() + 4 + lost.abs()).sum_to_size(argument.shape)
+        # Autograd adds what two nodes give in the argument's dtype.
+        adding = torch.float32 if row.cancelled and ours.dtype != torch.float64 else working
+        assert_within_rounding(ours, terms.sum_to_size(argument.shape), size, adding)
     return outputs
-
-
-def make_arguments(row, form, shapes, dtype):
-    return [
-        make_argument(kind, form, shape, dtype)
-        for kind, shape in zip(row.kinds, itertools.cycle(shapes))
-    ]
 
 
 @every_row
 @every_form
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_any_broadcast_matches_torch(backend, row, form, dtype):
-    for sample_shape, shapes in BROADCASTS:
+def test_any_broadcast_matches_torch(backend, row, only, dtype):
+    for form, (sample_shape, shapes) in spread(row, only, BROADCASTS, dtype):
         if row.draws and sample_shape:
             shapes = shapes[:2]  # the third is the shape of a draw
-        outputs = check(row, form, sample_shape, make_arguments(row, form, shapes, dtype))
+        outputs = check(row, form, sample_shape, row.arguments(form, shapes, dtype))
         assert all(each.dtype == dtype for each in outputs)
 
 
 @every_row
 @every_form
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_any_layout_gives_what_a_clean_copy_gives(backend, row, form, dtype):
-    for layout, shape in itertools.product(LAYOUTS.values(), [(2, 3, 5, 3), (2, 3, 4, 37)]):
-        arguments = [layout(each) for each in make_arguments(row, form, [shape], dtype)]
+def test_any_layout_gives_what_a_clean_copy_gives(backend, row, only, dtype):
+    cases = itertools.product(LAYOUTS.values(), [(2, 3, 5, 3), (2, 3, 4, 37)])
+    for form, (layout, shape) in spread(row, only, cases, dtype):
+        arguments = [layout(each) for each in row.arguments(form, [shape], dtype)]
         outputs = check(row, form, (), arguments)
         upstream = [layout(torch.randn(each.shape).to(dtype)) for each in outputs]
         check(row, form, (), arguments, upstream)
@@ -172,7 +208,7 @@ def test_any_layout_gives_what_a_clean_copy_gives(backend, row, form, dtype):
 @every_row
 def test_random_shapes_and_strides(backend, row):
     choose = random.Random(row.name)
-    for _ in range(40):
+    for form in some_forms(row, None, 18, "random"):
         shape = [choose.choice([1, 2, 3, 8, 17, 40]) for _ in range(choose.randint(1, 3))]
         shape.insert(
             choose.randint(0, len(shape)), choose.choice([1, 5, 64, 130, 1025, 1026, 1100, 8193])
@@ -180,70 +216,77 @@ def test_random_shapes_and_strides(backend, row):
         while torch.Size(shape).numel() > 100_000:
             shape.pop(0)
         shapes = [[choose.choice([1, size, size]) for size in shape] for _ in row.kinds]
-        form, dtype = choose.choice(["scale", "log_scale"]), choose.choice(DTYPES)
+        dtype = choose.choice(DTYPES)
         layouts = [choose.choice(list(LAYOUTS.values())[:-1]) for _ in row.kinds]
-        arguments = make_arguments(row, form, shapes, dtype)
+        arguments = row.arguments(form, shapes, dtype)
         check(row, form, (), [lay(each) for lay, each in zip(layouts, arguments, strict=True)])
 
 
 @every_row
 @every_form
-def test_an_upstream_gradient_may_be_missing_or_expanded(backend, row, form):
-    arguments = make_arguments(row, form, [(6, 11), (11,)], torch.float32)
-    outputs = check(row, form, (3,), arguments)
-    for used in range(len(outputs)):
-        upstream = [None] * len(outputs)
-        upstream[used] = torch.tensor(1.5).expand(outputs[used].shape)
-        check(row, form, (3,), arguments, upstream)
+def test_an_upstream_gradient_may_be_missing_or_expanded(backend, row, only):
+    for form in some_forms(row, only, 3, "upstream"):
+        arguments = row.arguments(form, [(6, 11), (11,)], torch.float32)
+        outputs = check(row, form, (3,), arguments)
+        for used in range(len(outputs)):
+            upstream = [None] * len(outputs)
+            upstream[used] = torch.tensor(1.5).expand(outputs[used].shape)
+            check(row, form, (3,), arguments, upstream)
+
+
+@rows(lambda row: len(row.counts) == 2 and not row.sums)
+def test_p_and_q_may_have_any_two_forms(backend, row):
+    # Five turns, so that each form meets each dtype on either side.
+    dtypes = itertools.cycle([*DTYPES, torch.float32])
+    for forms, dtype in zip(itertools.product(FORMS, repeat=2), dtypes, strict=False):
+        check(row, forms, (), row.arguments(forms, [(3, 37), (37,), (3, 1)], dtype))
 
 
 @every_row
-@pytest.mark.parametrize("dtypes", list(itertools.permutations(DTYPES, 2)), ids=str)
-def test_mixed_dtypes(native, row, dtypes):
-    arguments = [
-        make_argument(kind, "scale", (9, 21), dtype)
-        for kind, dtype in zip(row.kinds, itertools.cycle(dtypes))
-    ]
-    check(row, "scale", (), arguments)
-
-
-@every_row
-@every_form
-def test_only_some_arguments_need_a_gradient(backend, row, form):
-    arguments = make_arguments(row, form, [(4, 9), (9,)], torch.float64)
-    _, upstream, together = run(row, form, (2,), arguments)
-    for position, create_graph in itertools.product(range(len(arguments)), [False, True]):
-        alone = [each.detach().requires_grad_(i == position) for i, each in enumerate(arguments)]
-        torch.manual_seed(SEED)
-        outputs = row.ours(form, (2,), *alone)
-        (found,) = gradients(outputs, upstream, [alone[position]], create_graph=create_graph)
-        torch.testing.assert_close(found, together[position], rtol=1e-12, atol=1e-12)
-
-
-@pytest.mark.parametrize("row", [row for row in ROWS if not row.detaches], ids=lambda row: row.name)
-@every_form
-def test_gradcheck_and_gradgradcheck(backend, row, form):
-    arguments = make_arguments(row, form, [(2, 3), (3,), (2, 1)], torch.float64)
-    arguments = [each.requires_grad_() for each in arguments]
-
-    def seeded(*arguments):
-        torch.manual_seed(SEED)
-        return tuple(row.ours(form, (2,), *arguments))
-
-    assert torch.autograd.gradcheck(
-        seeded, arguments, check_forward_ad=True, check_batched_grad=True
-    )
-    assert torch.autograd.gradgradcheck(seeded, arguments, check_batched_grad=True)
+def test_mixed_dtypes(native, row):
+    for form, dtypes in spread(row, None, itertools.permutations(DTYPES, 2)):
+        described = zip(row.kinds, row.forms(form), itertools.cycle(dtypes))
+        arguments = [make_argument(kind, own, (9, 21), dtype) for kind, own, dtype in described]
+        check(row, form, (), arguments)
 
 
 @every_row
 @every_form
-def test_three_orders_of_derivative_where_arguments_depend_on_each_other(backend, row, form):
+def test_only_some_arguments_need_a_gradient(backend, row, only):
+    for form in some_forms(row, only, 2, "some"):
+        arguments = row.arguments(form, [(4, 9), (9,)], torch.float64)
+        _, upstream, together = run(row, form, (2,), arguments)
+        for at, create_graph in itertools.product(range(len(arguments)), [False, True]):
+            alone = [each.detach().requires_grad_(i == at) for i, each in enumerate(arguments)]
+            reseed()
+            outputs = row.ours(form, (2,), *alone)
+            (found,) = gradients(outputs, upstream, [alone[at]], create_graph=create_graph)
+            torch.testing.assert_close(found, together[at], rtol=1e-12, atol=1e-12)
+
+
+@rows(lambda row: not row.detaches)
+@every_form
+def test_gradcheck_and_gradgradcheck(backend, row, only):
+    for form in some_forms(row, only, 2, backend):
+        arguments = row.arguments(form, [(2, 3), (3,), (2, 1)], torch.float64)
+        arguments = [each.requires_grad_() for each in arguments]
+
+        def seeded(*arguments, form=form):
+            reseed()
+            return tuple(row.ours(form, (2,), *arguments))
+
+        assert torch.autograd.gradcheck(
+            seeded, arguments, check_forward_ad=True, check_batched_grad=True
+        )
+        assert torch.autograd.gradgradcheck(seeded, arguments, check_batched_grad=True)
+
+
+@every_row
+@every_form
+def test_three_orders_of_derivative_where_arguments_depend_on_each_other(backend, row, only):
     root = torch.rand(3, dtype=torch.float64).add(0.5).requires_grad_()
 
-    bases = make_arguments(row, form, [(3,)], torch.float64)
-
-    def chain():
+    def chain(bases):
         made, link = [], root
         for base in bases:
             link = link.sin() + 0.3
@@ -256,33 +299,36 @@ def test_three_orders_of_derivative_where_arguments_depend_on_each_other(backend
             found += torch.autograd.grad(found[-1].sin().sum(), root, create_graph=True)
         return found
 
-    noise = noise_of(row, (2,), chain())
-    torch.manual_seed(SEED)
-    ours = derivatives(row.ours(form, (2,), *chain()))
-    exact = derivatives(reference(row, form, noise, chain()))
-    torch.testing.assert_close(ours, exact, rtol=1e-9, atol=1e-9)
+    for form in some_forms(row, only, len(FORMS), "orders"):
+        bases = row.arguments(form, [(3,)], torch.float64)
+        noise = noise_of(row, (2,), chain(bases))
+        reseed()
+        ours = derivatives(row.ours(form, (2,), *chain(bases)))
+        exact = derivatives(reference(row, form, noise, chain(bases)))
+        torch.testing.assert_close(ours, exact, rtol=1e-9, atol=1e-9)
 
 
 @every_row
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.cpu_only
 def test_bits_do_not_depend_on_the_thread_count(native, row, dtype):
-    for shapes in [[(300, 1001)], [(300, 1), (1001,), (300, 1001)], [(300_007,), ()]]:
-        arguments = make_arguments(row, "scale", shapes, dtype)
+    cases = [[(300, 1001)], [(300, 1), (1001,), (300, 1001)], [(300_007,), ()]]
+    for form, shapes in spread(row, None, cases, dtype):
+        arguments = row.arguments(form, shapes, dtype)
         results = []
         for threads in (1, 2, 7):
             torch.set_num_threads(threads)
-            outputs, _, found = run(row, "scale", (), arguments)
+            outputs, _, found = run(row, form, (), arguments)
             results.append([*outputs, *found])
         assert all(all(map(torch.equal, results[0], other)) for other in results[1:])
 
 
 @every_row
 def test_results_can_be_edited_in_place(backend, row):
-    arguments = make_arguments(row, "scale", [(4, 9), (9,)], torch.float64)
+    arguments = row.arguments("scale", [(4, 9), (9,)], torch.float64)
     _, upstream, unedited = run(row, "scale", (), arguments)
     arguments = [each.requires_grad_() for each in arguments]
-    torch.manual_seed(SEED)
+    reseed()
     outputs = [each.mul_(2) for each in row.ours("scale", (), *arguments)]
     found = gradients(outputs, upstream, arguments)
     torch.testing.assert_close(found, [2 * each for each in unedited])
@@ -290,5 +336,8 @@ def test_results_can_be_edited_in_place(backend, row):
 
 @every_row
 def test_the_native_back_end_runs_the_kernel(native, row):
-    arguments = make_arguments(row, "scale", [(4, 9)], torch.float32)
-    assert "torchreparam" in run(row, "scale", (), arguments)[0][-1].grad_fn.name()
+    arguments = row.arguments("scale", [(4, 9)], torch.float32)
+    node = run(row, "scale", (), arguments)[0][-1].grad_fn
+    if row.op == "own_log_prob" and not arguments[0].is_cpu:
+        node = node.next_functions[0][0]  # A `where` chooses, as a branch would wait for the GPU.
+    assert "torchreparam" in node.name()

@@ -1,9 +1,13 @@
-"""The table of elementwise ops that test_ops.py runs. A new op is one more row."""
+"""The table of elementwise ops that test_ops.py runs, made from the table of families."""
 
+import dataclasses
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from family_table import FAMILIES, Family
+from form_table import form_of, make_argument
 from torch import distributions as td
 
 import torchreparam as tr
@@ -11,14 +15,16 @@ import torchreparam as tr
 
 @dataclass(frozen=True)
 class Row:
-    name: str
-    #: One letter for each argument: r for any real, s or t for a scale or a log_scale, p for a
-    #: scale in either form, c for a central loc, l and h for bounds, and v for a value inside them.
+    family: Family
+    op: str
+    #: One letter of `form_table.RANGES` for each argument.
     kinds: str
-    #: (form, sample_shape, *arguments) -> outputs. `form` is "scale" or "log_scale".
-    ours: Callable
+    #: (sample_shape, *distributions, *values) -> outputs.
+    call: Callable
     #: (noise, *arguments) -> outputs, from torch's own classes, with scales as scales.
     reference: Callable
+    #: How many of the arguments each distribution takes. Any that are left are values.
+    counts: tuple
     draws: bool = False
     #: The op stops a gradient on purpose, so finite differences don't apply.
     detaches: bool = False
@@ -26,220 +32,117 @@ class Row:
     sums: bool = False
     #: The log-prob's gradient goes by way of the draw, and so is rounded to the draw's dtype.
     through_draw: bool = False
+    #: As `reference`, for a term that one autograd node adds and another takes away.
+    cancelled: Callable | None = None
+
+    @property
+    def name(self):
+        return f"{'summed_' * self.sums}{self.family.name}_{self.op}"
+
+    def forms(self, form):
+        """That of each argument. `form` is one of `form_table.FORMS`, or a pair for p and q."""
+        first, last = (form, form) if isinstance(form, str) else form
+        return [first] * self.counts[0] + [last] * (len(self.kinds) - self.counts[0])
+
+    def arguments(self, form, shapes, dtype):
+        """It goes round the shapes again if they are too few."""
+        described = zip(self.kinds, self.forms(form), itertools.cycle(shapes))
+        return [make_argument(*each, dtype) for each in described]
+
+    def by_hand(self, form, arguments):
+        described = zip(self.kinds, self.forms(form), arguments, strict=True)
+        return [form_of(kind, own).by_hand(raw) for kind, own, raw in described]
+
+    def ours(self, form, sample_shape, *arguments):
+        made, start, family = [], 0, self.family
+        for count in self.counts:
+            raws, kinds = (each[start : start + count] for each in (arguments, self.kinds))
+            made.append(family.ours(**family.keywords(self.forms(form)[start], raws, kinds)))
+            start += count
+        if self.sums:
+            shape = torch.broadcast_shapes(*(each.shape for each in arguments))
+            made = [each if each.batch_shape == shape else each.expand(shape) for each in made]
+            made = [tr.Independent(each, min(len(shape), 1)) for each in made]
+        return self.call(sample_shape, *made, *arguments[start:])
 
 
-def normal(form, loc, spread):
-    return tr.Normal(loc, **{form: spread})
+def rows_of(family):
+    def row(op, call, reference, is_free=False, sides=1, value="", **options):
+        kinds = family.wider.get(op, family.free if is_free else family.kinds)
+        counts = (len(kinds),) * sides
+        return Row(family, op, kinds * sides + value, call, reference, counts, **options)
 
+    def drawn(through_value, through_parameters, outputs=slice(None)):
+        def reference(noise, *parameters):
+            live = [
+                each if torch.is_tensor(each) else noise.new_tensor(each)
+                for each in family.completed(parameters)
+            ]
+            still = [each.detach() for each in live]
+            drawn_at, scored_at = (
+                live if each else still for each in (through_value, through_parameters)
+            )
+            value = family.draw(noise, *drawn_at)
+            if family.score:
+                return (value, family.score(noise, drawn_at, scored_at))[outputs]
+            return (value, family.theirs(*scored_at).log_prob(value))[outputs]
 
-def pathwise(noise, loc, scale):
-    value = loc + scale * noise
-    return value, td.Normal(loc, scale).log_prob(value)
+        return reference
 
+    def kl(noise, *both):
+        halves = both[: len(both) // 2], both[len(both) // 2 :]
+        return (td.kl_divergence(*(family.theirs(*family.completed(each)) for each in halves)),)
 
-def score(noise, loc, scale):
-    value = (loc + scale * noise).detach()
-    return value, td.Normal(loc, scale).log_prob(value)
-
-
-def path_only(noise, loc, scale):
-    value = loc + scale * noise
-    return value, td.Normal(loc.detach(), scale.detach()).log_prob(value)
-
-
-def kl(noise, p_loc, p_scale, q_loc, q_scale):
-    return (td.kl_divergence(td.Normal(p_loc, p_scale), td.Normal(q_loc, q_scale)),)
-
-
-def tanh_normal(form, loc, spread, low, high):
-    return tr.TanhNormal(loc, **{form: spread}, low=low, high=high)
-
-
-def squashed(loc, scale, low, high):
-    to_bounds = td.AffineTransform((low + high) / 2, (high - low) / 2)
-    transforms = [td.TanhTransform(), to_bounds]
-    return td.TransformedDistribution(td.Normal(loc, scale), transforms, validate_args=False)
-
-
-def tanh_draw(through_value, through_parameters):
-    """Not by `squashed`, whose atanh of a rounded value loses more digits than is allowed here.
-
-    test_objectives.py compares the draws' log-probs with that one too.
-    """
-
-    def reference(noise, *parameters):
-        def held(live):
-            return [each if live else each.detach() for each in parameters]
-
-        loc, scale, low, high = held(through_value)
-        u = loc + scale * noise
-        value = low + (high - low) * (u.tanh() + 1) / 2
-        if through_value and through_parameters:
-            log_slope = td.TanhTransform().log_abs_det_jacobian(u, None) + ((high - low) / 2).log()
-            return value, td.Normal(0 * u, 1).log_prob(noise) - scale.log() - log_slope
-        loc, scale, bottom, top = held(through_parameters)
-        below = (low - bottom) + (high - low) * (2 * u).sigmoid()
-        above = (top - high) + (high - low) * (-2 * u).sigmoid()
-        log_slope = (2 * below * above / (top - bottom)).log()
-        return value, td.Normal(loc, scale).log_prob((below / above).log() / 2) - log_slope
-
-    return reference
-
-
-def summed(distribution):
-    return tr.Independent(distribution, min(len(distribution.batch_shape), 1))
-
-
-ROWS = [
-    Row(
+    yield row(
         "rsample",
-        "rs",
-        lambda form, shape, *args: (normal(form, *args).rsample(shape),),
-        lambda *args: pathwise(*args)[:1],
+        lambda shape, q: (q.rsample(shape),),
+        lambda *arguments: (family.draw(*arguments),),
         draws=True,
-    ),
-    Row(
+    )
+    yield row(
         "rsample_and_log_prob",
-        "rs",
-        lambda form, shape, *args: normal(form, *args).rsample_and_log_prob(shape),
-        pathwise,
+        lambda shape, q: q.rsample_and_log_prob(shape),
+        drawn(True, True),
         draws=True,
-    ),
-    Row(
+    )
+    yield row(
         "sample_and_log_prob",
-        "rs",
-        lambda form, shape, *args: normal(form, *args).sample_and_log_prob(shape),
-        score,
+        lambda shape, q: q.sample_and_log_prob(shape),
+        drawn(False, True),
         draws=True,
         detaches=True,
-    ),
-    Row(
-        "log_prob",
-        "rsr",
-        lambda form, shape, loc, spread, value: (normal(form, loc, spread).log_prob(value),),
-        lambda noise, loc, scale, value: (td.Normal(loc, scale).log_prob(value),),
-    ),
-    Row(
-        "entropy",
-        "rs",
-        lambda form, shape, *args: (normal(form, *args).entropy(),),
-        lambda noise, *args: (td.Normal(*args).entropy(),),
-    ),
-    Row(
+    )
+    yield row(
         "path_only",
-        "rs",
-        lambda form, shape, *args: normal(form, *args).rsample_and_log_prob(shape, path_only=True),
-        path_only,
+        lambda shape, q: q.rsample_and_log_prob(shape, path_only=True),
+        drawn(True, False),
         draws=True,
         detaches=True,
         through_draw=True,
-    ),
-    Row(
-        "kl",
-        "rsrs",
-        lambda form, shape, *args: (
-            tr.kl_divergence(normal(form, *args[:2]), normal(form, *args[2:])),
-        ),
-        kl,
-    ),
-    Row(
-        "kl_to_a_scale",
-        "rsrp",
-        lambda form, shape, *args: (
-            tr.kl_divergence(normal(form, *args[:2]), tr.Normal(*args[2:])),
-        ),
-        kl,
-    ),
-    Row(
-        "kl_from_a_scale",
-        "rprs",
-        lambda form, shape, *args: (
-            tr.kl_divergence(tr.Normal(*args[:2]), normal(form, *args[2:])),
-        ),
-        kl,
-    ),
-    Row(
-        "tanh_rsample",
-        "rtlh",
-        lambda form, shape, *args: (tanh_normal(form, *args).rsample(shape),),
-        lambda *args: tanh_draw(True, True)(*args)[:1],
-        draws=True,
-    ),
-    Row(
-        "tanh_rsample_and_log_prob",
-        "rtlh",
-        lambda form, shape, *args: tanh_normal(form, *args).rsample_and_log_prob(shape),
-        tanh_draw(True, True),
-        draws=True,
-    ),
-    Row(
-        "tanh_sample_and_log_prob",
-        "ctlh",
-        lambda form, shape, *args: tanh_normal(form, *args).sample_and_log_prob(shape),
-        tanh_draw(False, True),
-        draws=True,
-        detaches=True,
-    ),
-    Row(
-        "tanh_path_only",
-        "ctlh",
-        lambda form, shape, *args: tanh_normal(form, *args).rsample_and_log_prob(
-            shape, path_only=True
-        ),
-        tanh_draw(True, False),
-        draws=True,
-        detaches=True,
-        through_draw=True,
-    ),
-    Row(
-        "tanh_log_prob",
-        "rslhv",
-        lambda form, shape, *args: (tanh_normal(form, *args[:4]).log_prob(args[4]),),
-        lambda noise, *args: (squashed(*args[:4]).log_prob(args[4]),),
-    ),
-    Row(
-        "summed_rsample_and_log_prob",
-        "rs",
-        lambda form, shape, *args: summed(normal(form, *args)).rsample_and_log_prob(shape),
-        pathwise,
-        draws=True,
-        sums=True,
-    ),
-    Row(
-        "summed_tanh_rsample_and_log_prob",
-        "rtlh",
-        lambda form, shape, *args: summed(tanh_normal(form, *args)).rsample_and_log_prob(shape),
-        tanh_draw(True, True),
-        draws=True,
-        sums=True,
-    ),
-    Row(
-        "summed_entropy",
-        "rs",
-        lambda form, shape, *args: (summed(normal(form, *args)).entropy(),),
-        lambda noise, *args: (td.Normal(*args).entropy(),),
-        sums=True,
-    ),
-]
-
-# The range of each kind of argument but r. The scales are s, t and p.
-RANGES = {
-    "s": (0.5, 2.0),
-    "t": (0.3, 0.6),
-    "p": (0.5, 2.0),
-    "c": (-0.5, 0.5),
-    "l": (-2.0, -1.0),
-    "h": (1.0, 3.0),
-    "v": (-0.75, 0.75),
-}
+    )
+    yield row(
+        "log_prob",
+        lambda shape, q, value: (q.log_prob(value),),
+        lambda noise, *arguments: (family.theirs(*arguments[:-1]).log_prob(arguments[-1]),),
+        value=family.value,
+    )
+    yield row("kl", lambda shape, p, q: (tr.kl_divergence(p, q),), kl, is_free=True, sides=2)
+    if family.has_entropy:
+        yield row(
+            "entropy",
+            lambda shape, q: (q.entropy(),),
+            lambda noise, *parameters: (family.theirs(*parameters).entropy(),),
+        )
+    if family.knows_its_draws:
+        yield row(
+            "own_log_prob",
+            lambda shape, q: (q.log_prob(q.rsample(shape)),),
+            drawn(True, True, slice(1, None)),
+            is_free=True,  # With a bound that is learned, another op stands in.
+            draws=True,
+            cancelled=drawn(False, True, slice(1, None)),
+        )
 
 
-def is_log(kind, form):
-    return kind in "st" and form == "log_scale"
-
-
-def make_argument(kind, form, shape, dtype):
-    if kind == "r":
-        return torch.randn(shape).to(dtype)
-    argument = torch.empty(shape).uniform_(*RANGES[kind])
-    return (argument.log() if is_log(kind, form) else argument).to(dtype)
+ROWS = [row for family in FAMILIES for row in rows_of(family)]
+ROWS += [dataclasses.replace(row, sums=True) for row in ROWS if row.op != "rsample"]

@@ -9,9 +9,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import op_table
 import pytest
 import torch
+from family_table import FAMILIES
+from form_table import make_argument
+from op_table import ROWS as OP_ROWS
 from torch import distributions as td
 from torch import func
 from torch.testing import assert_close
@@ -32,9 +34,13 @@ ROWS = {
 class Case(NamedTuple):
     #: (*arguments) -> outputs, each with the batch for its first dimension.
     call: Callable
-    #: For each argument, a letter of `op_table.Row.kinds` or a key of ROWS.
+    #: For each argument, a letter of `form_table.RANGES` or a key of ROWS.
     kinds: tuple[str, ...]
     form: str = "scale"
+
+
+def normal(form, loc, spread):
+    return tr.Normal(loc, **{form: spread})
 
 
 def classes(form, rows):
@@ -51,18 +57,21 @@ def picks(rows):
 
 
 def elementwise_cases(form):
-    for row in op_table.ROWS:
-        if not row.sums:
+    for row in OP_ROWS:
+        if not row.sums and row.op != "own_log_prob":  # Only eager mode knows a draw.
             yield row.name, Case(lambda *a, row=row: row.ours(form, (), *a), tuple(row.kinds), form)
+    (kl,) = (row for row in OP_ROWS if row.name == "normal_kl")
+    mixed = form, "scale" if form == "log_scale" else "log_scale"
+    yield "mixed_kl", Case(lambda *a: kl.ours(mixed, (), *a), tuple(kl.kinds))
     for name in ("cdf", "log_cdf", "icdf"):
 
         def tail(loc, spread, value, name=name):
-            return [getattr(op_table.normal(form, loc, spread), name)(value)]
+            return [getattr(normal(form, loc, spread), name)(value)]
 
         yield name, Case(tail, ("r", "s", "t" if form == "scale" else "u"), form)
 
     def summed(loc, spread, value):
-        q = op_table.normal(form, loc[..., None].expand(*loc.shape, 2), spread[..., None])
+        q = normal(form, loc[..., None].expand(*loc.shape, 2), spread[..., None])
         return [tr.Independent(q, 1).log_prob(torch.stack([value, -value], -1))]
 
     yield "summed_log_prob", Case(summed, ("r", "s", "r"), form)
@@ -107,7 +116,7 @@ def ordinary(kind, form, size):
         return torch.randint(1, 4, (size, CLASSES)) / (1 if kind == "counts" else 2)
     if kind == "u":
         return torch.rand(size) * 0.8 + 0.1
-    return op_table.make_argument(kind, form, (size,), torch.float32)
+    return make_argument(kind, form, (size,), torch.float32)
 
 
 def batches(case, name):
@@ -213,7 +222,11 @@ def test_what_is_left_out_has_no_gradient_and_the_rest_has_its_own(name, mode):
     check(name, mode, mode)
 
 
-COMPILED = ["log_prob-scale", "tanh_rsample_and_log_prob-log_scale", "class_kl_to_probs-logits"]
+COMPILED = [
+    "normal_log_prob-scale",
+    "tanh_normal_rsample_and_log_prob-log_scale",
+    "class_kl_to_probs-logits",
+]
 
 
 @pytest.mark.parametrize(
@@ -249,7 +262,12 @@ def test_it_adds_nothing_to_a_parameter_that_the_batch_shares(name, by):
 
 
 # No argument is in the derivatives of these.
-LINEAR = ["rsample-scale", "rsample_and_log_prob-log_scale", "entropy-log_scale"]
+LINEAR = [f"{family.name}_entropy-log_scale" for family in FAMILIES] + [
+    f"{family.name}_{op}"
+    for family in FAMILIES
+    if family.is_location_scale
+    for op in ("rsample-scale", "rsample_and_log_prob-log_scale")
+]
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in LINEAR])

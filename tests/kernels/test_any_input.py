@@ -8,9 +8,10 @@ import os
 
 import pytest
 import torch
+from form_table import FORMS, make_argument
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
-from op_table import ROWS, make_argument
+from op_table import ROWS
 from test_ops import DTYPES, check, run
 from torch import distributions as td
 
@@ -80,7 +81,7 @@ def unvalidated():
 
 def elementwise_case(draw):
     torch.manual_seed(draw(st.integers(0, 99)))
-    row, form = draw(st.sampled_from(ROWS)), draw(st.sampled_from(["scale", "log_scale"]))
+    row, form = draw(st.sampled_from(ROWS)), draw(st.sampled_from(FORMS))
     shape, dtype = draw(shapes()), draw(dtypes)
     return row, form, [make_argument(kind, form, part_of(draw, shape), dtype) for kind in row.kinds]
 

@@ -1,0 +1,154 @@
+"""The table of elementwise families. A new family is one more row, and every test follows."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from form_table import SCALES, form_of, make_argument
+from scipy import stats
+from torch import distributions as td
+
+import torchreparam as tr
+from torchreparam._ops.engine import noise as noises
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    ours: type
+    #: From the parameters, with scales as scales: the same law in torch, and in SciPy.
+    theirs: Callable
+    scipy: Callable
+    #: (noise, *parameters) -> a draw, and the kind of that noise.
+    draw: Callable
+    noise: int = noises.NORMAL
+    #: The kind of each parameter and of a value, as letters of `form_table.RANGES`.
+    parameters: dict = field(default_factory=lambda: {"loc": "r", "scale": "s"})
+    value: str = "r"
+    #: By op, the parameters' kinds where it is well conditioned over a wider range.
+    wider: dict = field(default_factory=dict)
+    #: Numbers for the last parameters, where those must be constant or shared.
+    bounds: tuple = ()
+    has_entropy: bool = True
+    #: A draw can saturate, so it scores its own from their noise.
+    knows_its_draws: bool = False
+    #: (noise, drawn_at, scored_at) -> the draw's log-prob, where that of `theirs` loses digits.
+    score: Callable | None = None
+
+    @property
+    def name(self):
+        return re.sub(r"(?<=.)([A-Z])", r"_\1", self.ours.__name__).lower()
+
+    @property
+    def kinds(self):
+        return "".join(self.parameters.values())
+
+    @property
+    def free(self):
+        """The kinds of the parameters before the bounds."""
+        return self.kinds[: len(self.kinds) - len(self.bounds)]
+
+    @property
+    def has_namesake(self):
+        return isinstance(self.theirs, type)
+
+    @property
+    def is_location_scale(self):
+        """Whether a draw is linear in its parameters."""
+        noise, *parameters = torch.linspace(0.2, 0.8, 1 + len(self.kinds), device="cpu")
+        doubled = self.draw(noise, *(2 * each for each in parameters))
+        return torch.equal(doubled, 2 * self.draw(noise, *parameters))
+
+    def completed(self, parameters):
+        return (*parameters, *self.bounds)[: len(self.kinds)]
+
+    def keywords(self, form, raws, kinds=None):
+        """What our class takes. Without the last of `raws`, it takes the bounds."""
+        found, kinds = {}, (kinds or self.kinds).ljust(len(self.kinds), "r")
+        for name, kind, raw in zip(self.parameters, kinds, self.completed(raws), strict=False):
+            if kind in SCALES and form == "log_scale" and self.ours._takes_log_scale:
+                found["log_scale"] = raw
+            else:
+                found[name] = form_of(kind, form).given(raw)
+        return found
+
+    def raws(self, form, shape, dtype=torch.float64):
+        """Leaves for the free parameters."""
+        return [make_argument(kind, form, shape, dtype).requires_grad_() for kind in self.free]
+
+    def pair(self, form, raws):
+        """Ours and torch's, from the free parameters."""
+        pairs = zip(self.free, raws, strict=True)
+        by_hand = [form_of(kind, form).by_hand(raw) for kind, raw in pairs]
+        return self.ours(**self.keywords(form, raws)), self.theirs(*self.completed(by_hand))
+
+
+def squashed(loc, scale, low, high):
+    to_bounds = td.AffineTransform((low + high) / 2, (high - low) / 2)
+    transforms = [td.TanhTransform(), to_bounds]
+    return td.TransformedDistribution(td.Normal(loc, scale), transforms, validate_args=False)
+
+
+def _squashed_in_scipy(loc, scale, low, high):
+    normal = stats.norm(loc, scale)
+    return SimpleNamespace(cdf=lambda x: normal.cdf(np.log((x - low) / (high - x)) / 2))
+
+
+def _squashed_draw(noise, loc, scale, low, high):
+    return low + (high - low) * ((loc + scale * noise).tanh() + 1) / 2
+
+
+def _squashed_score(noise, drawn_at, scored_at):
+    """Not by `squashed`, whose atanh of a rounded value loses more digits than is allowed here.
+
+    test_objectives.py compares the draws' log-probs with that one too.
+    """
+    loc, scale, low, high = drawn_at
+    u = loc + scale * noise
+    if scored_at is drawn_at:
+        log_slope = td.TanhTransform().log_abs_det_jacobian(u, None) + ((high - low) / 2).log()
+        return td.Normal(0 * u, 1).log_prob(noise) - scale.log() - log_slope
+    loc, scale, bottom, top = scored_at
+    below = (low - bottom) + (high - low) * (2 * u).sigmoid()
+    above = (top - high) + (high - low) * (-2 * u).sigmoid()
+    log_slope = (2 * below * above / (top - bottom)).log()
+    return td.Normal(loc, scale).log_prob((below / above).log() / 2) - log_slope
+
+
+FAMILIES = [
+    Family(tr.Normal, td.Normal, stats.norm, lambda z, loc, scale: loc + scale * z),
+    Family(
+        tr.TanhNormal,
+        squashed,
+        _squashed_in_scipy,
+        _squashed_draw,
+        parameters={"loc": "c", "scale": "t", "low": "l", "high": "h"},
+        value="v",
+        wider={"rsample": "rtlh", "rsample_and_log_prob": "rtlh", "log_prob": "rslh"},
+        bounds=(-1.0, 2.0),
+        has_entropy=False,
+        knows_its_draws=True,
+        score=_squashed_score,
+    ),
+    Family(
+        tr.LogNormal,
+        td.LogNormal,
+        lambda loc, scale: stats.lognorm(scale, scale=np.exp(loc)),
+        lambda z, loc, scale: (loc + scale * z).exp(),
+        parameters={"loc": "c", "scale": "t"},
+        value="x",
+        wider={"log_prob": "rs", "entropy": "rs", "kl": "rs"},
+        knows_its_draws=True,
+    ),
+]
+
+
+def families(is_wanted=lambda family: True):
+    chosen = [*filter(is_wanted, FAMILIES)]
+    return pytest.mark.parametrize("family", chosen, ids=lambda family: family.name)
+
+
+every_family = families()
