@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import torchreparam as tr
+from torchreparam._ops.engine.noise import SIGNED_UNIFORM, _signed_uniform
 from torchreparam._runtime import _backend
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -57,6 +58,22 @@ def documented_noise(key, count, wide, first=0):
     return in_blocks(draws + pair(uniforms[1], signed(x[3] << 1) / 2**31, x[3]))
 
 
+def documented_signed_uniforms(key, count, wide):
+    def draw(first, fraction):
+        size = ((first & MASK >> 1) + fraction) / 2**31
+        return np.where(first >> 31, -size, size).astype(np.float64 if wide else np.float32)
+
+    x = philox(key, count // (2 if wide else 4))
+    if wide:
+        return in_blocks([draw(x[j], (x[j + 1] + 0.5) / 2**32) for j in (0, 2)])
+    return in_blocks([draw(word, 0.5) for word in x])
+
+
+def signed_uniforms(dtype, count):
+    key = torch.randint(2**32, (4,))
+    return torch.ops.torchreparam.noise(key, (count,), dtype == torch.float64, SIGNED_UNIFORM)
+
+
 def documented_uniforms(key, shape, first=0):
     x = philox(key, np.prod(shape), first)
     return (((x[0] << 20 | x[1] >> 12) + 0.5) / 2**52).reshape(shape)
@@ -73,6 +90,22 @@ def test_normal_draws_are_box_muller_of_the_words(dtype, error):
     exact = documented_noise(next_key(), 2**17, dtype == torch.float64)
     noise = tr.Normal(torch.zeros((), dtype=dtype), 1.0).sample((2**17,))
     assert np.abs(noise.numpy() - exact).max() < error
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_signed_uniform_is_a_words_top_bit_and_the_rest_rounded_once(dtype):
+    exact = documented_signed_uniforms(next_key(), 2**17, dtype == torch.float64)
+    np.testing.assert_array_equal(signed_uniforms(dtype, 2**17).numpy(), exact, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_plain_signed_uniforms_are_evenly_spaced_and_never_zero(dtype, monkeypatch):
+    """At the ends and the middle of what `rand` gives, which no test could wait for."""
+    step = torch.finfo(dtype).eps / 2
+    edges = torch.tensor([0, step, 0.5 - step, 0.5, 1 - 2 * step, 1 - step], dtype=dtype)
+    monkeypatch.setattr(torch, "rand", lambda *_, **__: edges)
+    found = _signed_uniform(edges.shape, dtype=dtype).tolist()
+    assert found == [-step, -3 * step, step - 1, 1, 4 * step, 2 * step]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -137,6 +170,26 @@ KNOWN_NORMALS = {
         -1.6963721861022665,
     ],
 }
+KNOWN_SIGNED_UNIFORMS = {
+    torch.float32: [
+        -0.18112034,
+        0.9175063,
+        -0.99130327,
+        -0.8881505,
+        -0.4515145,
+        0.08259287,
+        -0.48353463,
+    ],
+    torch.float64: [
+        -0.18112033512240816,
+        0.9175062683647042,
+        -0.888150484639107,
+        0.08259286456117138,
+        -0.8570064281697649,
+        -0.02680863750122186,
+        -0.13537633799514961,
+    ],
+}
 # A draw, its first elements, and the start of the SHA-256 of all of them as little-endian int64.
 KNOWN_INTEGERS = {
     "key": (
@@ -184,6 +237,12 @@ def test_a_seed_gives_the_known_normals(dtype):
     # The generic kernels round a multiply-add twice on x86-64, and the others once.
     allowed = 4 * torch.finfo(dtype).eps if tr.backend() == "generic" else 0
     torch.testing.assert_close(found, known, rtol=allowed, atol=0)
+
+
+@pytest.mark.parametrize("dtype", KNOWN_SIGNED_UNIFORMS, ids=str)
+def test_a_seed_gives_the_known_signed_uniforms(dtype):
+    found = signed_uniforms(dtype, 100_000)[KNOWN_ELEMENTS]
+    assert torch.equal(found, torch.tensor(KNOWN_SIGNED_UNIFORMS[dtype], dtype=dtype))
 
 
 @pytest.mark.parametrize("name", KNOWN_INTEGERS)
