@@ -7,6 +7,7 @@ import pyro
 import pyro.distributions as theirs
 import pytest
 import torch
+from family_table import every_family
 from pyro import infer, poutine
 from pyro.infer.autoguide import AutoDelta, AutoNormal
 from pyro.infer.reparam import LocScaleReparam
@@ -89,6 +90,42 @@ def test_a_plate_widens_a_site_which_scores_as_pyros_does(name):
         assert_close(
             each.log_prob(site["value"]), reference.log_prob(site["value"]), atol=1e-4, rtol=1e-5
         )
+
+
+@every_family
+@pytest.mark.parametrize("objective", [infer.Trace_ELBO, infer.TraceMeanField_ELBO])
+def test_an_svi_step_in_a_plate_has_the_elbo_and_its_gradient(family, objective):
+    cls, form, draws = getattr(ours, family.ours.__name__), "softplus", []
+    raws, of_prior = family.raws(form, (3,)), family.raws(form, (3,))
+    data = DATA.double()
+
+    def site(given):
+        return pyro.sample("z", cls(**family.keywords(form, given)).to_event(1))
+
+    def model():
+        with pyro.plate("rows", len(data)):
+            pyro.sample("x", ours.Normal(site(of_prior), 1.0).to_event(1), obs=data)
+
+    def guide():
+        learned = [pyro.param(f"raw{at}", raw) for at, raw in enumerate(raws)]
+        with pyro.plate("rows", len(data)):
+            draws.append(site(learned))
+
+    torch.manual_seed(1)
+    guide()
+    (draw,), q, prior = draws, family.pair(form, raws)[1], family.pair(form, of_prior)[1]
+    assert draw.shape == data.shape and (draw[0] != draw[1]).all()
+    kl = q.log_prob(draw) - prior.log_prob(draw)
+    if objective is infer.TraceMeanField_ELBO:
+        kl = kl_divergence(q, prior)
+    loss = (kl - torch.distributions.Normal(draw, 1.0).log_prob(data)).sum()
+    slopes = torch.autograd.grad(loss, raws)
+    stepped = [raw.detach() - 0.01 * slope for raw, slope in zip(raws, slopes, strict=True)]
+
+    torch.manual_seed(1)
+    svi = infer.SVI(model, guide, pyro.optim.SGD({"lr": 0.01}), objective())
+    assert svi.step() == pytest.approx(loss.item(), rel=1e-10)
+    assert_close([pyro.param(f"raw{at}") for at in range(len(raws))], stepped)
 
 
 def test_enumeration_gives_pyros_loss_and_gradient():
