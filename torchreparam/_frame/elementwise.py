@@ -294,9 +294,12 @@ class Elementwise(Parameters):
 
     def _rescoring(self, draw: Tensor, arguments: Sequence[Tensor]) -> tuple[Any, Sequence[Tensor]]:
         """The op that gives a draw and its log-prob again, and that op's arguments."""
-        if draw.requires_grad:
-            return self._ops.own_log_prob, (*arguments, draw)
-        return self._ops.sample_and_log_prob, arguments
+        if not has_derivative(draw):
+            return self._ops.sample_and_log_prob, arguments
+        # A gradient of the draw's own would cost a half-precision parameter its digits.
+        if any(each.itemsize < 4 for each in (draw, *arguments) if each.requires_grad):
+            return self._ops.rsample_and_log_prob, arguments
+        return self._ops.own_log_prob, (*arguments, draw)
 
     def _entropy(self, event_dims: int) -> Tensor:
         op: Any = self._ops.entropy

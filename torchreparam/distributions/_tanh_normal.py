@@ -117,10 +117,9 @@ class TanhNormal(Elementwise, Lacking, ops=OPS):
         return result_dtype(*((each.dtype, True) for each in tensors[:2]))
 
     def _rescoring(self, draw: Tensor, arguments: Sequence[Tensor]) -> tuple[Any, Sequence[Tensor]]:
-        # A gradient of the draw's own would cost the parameters their digits in half precision, and
-        # a bound that is learned its own near that bound.
+        # A gradient of the draw's own would cost a bound that is learned its digits, near it.
         _, _, low, high = arguments
-        if draw.requires_grad and (draw.itemsize < 4 or low.requires_grad or high.requires_grad):
+        if draw.requires_grad and (low.requires_grad or high.requires_grad):
             return OPS.rsample_and_log_prob, arguments
         return super()._rescoring(draw, arguments)
 
