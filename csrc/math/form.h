@@ -60,9 +60,9 @@ TR_INLINE V derive_exp(Derive how, V raw, Real<V> factor, Real<V> low, Real<V> h
   return derive(how == Derive::kFormValue ? Derive::kExp : Derive::kInverseRoot, log_value);
 }
 
+// From exp(-|raw|) and the value, which all four share.
 template <class V>
-TR_INLINE V derive_softplus(Derive how, V raw, Real<V> floor) {
-  const V odds = exp_of_non_positive(-abs(raw)), value = softplus(raw, odds) + floor;
+TR_INLINE V derive_softplus(Derive how, V raw, Real<V> floor, V odds, V value) {
   if (how == Derive::kFormValue) return value;
   // From here down the value is exp(raw) to the last digit, and may underflow.
   const auto is_exp = raw < (floor > 0 ? -kInfinity<V> : kSingle<V> ? -20 : -40);
@@ -73,6 +73,12 @@ TR_INLINE V derive_softplus(Derive how, V raw, Real<V> floor) {
   const V inverse_root = 1 / sqrt(value);
   if (!TR_RARELY(is_exp)) return inverse_root;
   return select(is_exp, derive(Derive::kInverseRoot, raw), inverse_root);
+}
+
+template <class V>
+TR_INLINE V derive_softplus(Derive how, V raw, Real<V> floor) {
+  const V odds = exp_of_non_positive(-abs(raw));
+  return derive_softplus(how, raw, floor, odds, softplus(raw, odds) + floor);
 }
 
 // Division by a scale that may be out of the dtype's range.

@@ -89,7 +89,14 @@ template <class T>
 struct Workspace {
   Reader<T> readers[kMaxInputs];
   Writer<T> writers[kMaxOutputs];
+  FormTiles<T> formed[math::kMaxForms];
 };
+
+// Whether two inputs are made from the same numbers by the same form.
+bool share_a_form(const Operand& a, const Operand& b, int dims) {
+  return is_by_form(b.derive) && a.data == b.data && a.dtype == b.dtype && a.form == b.form &&
+         std::equal(a.strides, a.strides + dims, b.strides);
+}
 
 template <class T>
 void run_box(const Job& job, const Box& box) {
@@ -97,17 +104,33 @@ void run_box(const Job& job, const Box& box) {
   // while it is in use, since a signal handler may run another map in the midst of this one.
   static thread_local std::unique_ptr<Workspace<T>> spare;
   auto workspace = spare ? std::move(spare) : std::make_unique<Workspace<T>>();
-  auto& [readers, writers] = *workspace;
+  auto& [readers, writers, formed] = *workspace;
   const Map& map = job.map;
   const TileLoop<T> loop = tile_loop<T>(map.pass);
-  uint32_t underived = 0, unread = 0;
-  bool one_tile = box.elements % kPad == 0 && box.elements <= kBoxElements;
+  const T* inputs[kMaxInputs];
+  // Each of the FormTiles is made from one input's reader. Other inputs need none of their own.
+  int raw_of[math::kMaxForms], forms = 0;
+  uint32_t underived = 0, unread = 0, by_form = 0;
+  bool one_tile = box.elements % kPad == 0 && box.elements <= kBoxElements, draws = false;
   for (int i = 0; i < map.input_count; ++i) {
-    unread |= (map.operands[i].derive == math::Derive::kUnread) << i;
+    const Operand& input = map.operands[i];
+    unread |= (input.derive == math::Derive::kUnread) << i;
     if (unread >> i & 1) continue;
-    readers[i].open(map, map.operands[i], box, loop.derives_apart);
-    underived |= readers[i].is_underived() << i;
-    one_tile &= readers[i].needs_no_buffer();
+    int form = 0;
+    while (form < forms && !share_a_form(map.operands[raw_of[form]], input, map.dims)) ++form;
+    if (form == forms) {
+      readers[i].open(map, input, box, loop.derives_apart);
+      underived |= readers[i].is_underived() << i;
+      one_tile &= readers[i].needs_no_buffer();
+      draws |= input.is_noise;
+      if (!readers[i].is_unformed()) continue;
+      raw_of[forms++] = i;
+      formed[form].form = &map.forms[input.form];
+      formed[form].wanted = 0;
+    }
+    formed[form].want(input.derive);
+    inputs[i] = formed[form][input.derive];
+    by_form |= 1 << i;
   }
   for (int i = 0; i < map.output_count; ++i) {
     writers[i].open(job.outputs[i].target(box), box);
@@ -118,18 +141,24 @@ void run_box(const Job& job, const Box& box) {
     // Reaching the thread's count at every tile would add a fifth to the lightest passes.
     if (position % kBoxElements == 0) pace(kBoxElements / kTile);
     const int count = std::min(tile, box.elements - position);
-    const T* inputs[kMaxInputs];
     T* outputs[kMaxOutputs];
     Upcoming upcoming;
     for (int i = 0; i < map.input_count; ++i) {
       if (unread >> i & 1) inputs[i] = inputs[0];  // any tile will do, and this one is in the cache
-      if (unread >> i & 1 || readers[i].is_noise()) continue;
+      if ((unread | by_form) >> i & 1 || readers[i].is_noise()) continue;
       inputs[i] = readers[i].read(position, count);
       if (readers[i].is_in_place(inputs[i])) upcoming.add(inputs[i]);
     }
     for (int i = 0; i < map.output_count; ++i) {
       outputs[i] = writers[i].begin_tile(position, count);
       if (writers[i].is_in_place()) upcoming.add(outputs[i]);
+    }
+    for (int form = 0; form < forms; ++form) {
+      Reader<T>& reader = readers[raw_of[form]];
+      const T* raw = reader.read(position, count);
+      if (reader.is_in_place(raw) && position + 2 * kTile <= box.elements)
+        upcoming.add(raw + kTile);
+      formed[form].fill(raw, count, draws || form + 1 < forms ? Upcoming{} : upcoming);
     }
     for (int i = 0; i < map.input_count; ++i) {
       if (map.operands[i].is_noise) inputs[i] = readers[i].draw(position, count, upcoming);

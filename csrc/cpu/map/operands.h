@@ -16,7 +16,7 @@ class Reader {
     operand_ = &operand;
     period_ = 0;
     form_ = &map.forms[operand.form];
-    derives_ = is_by_form(operand.derive) || (derives_apart && is_simple(operand.derive));
+    derives_ = derives_apart && is_simple(operand.derive);
     if (!operand.data && !operand.is_noise) {
       std::fill_n(buffer_, round_up(std::min<int64_t>(box.elements, kTile), kPad), T{});
       period_ = 1;
@@ -69,13 +69,13 @@ class Reader {
     return buffer_;
   }
 
-  bool is_underived() const {
-    return period_ == 0 && !derives_ && operand_->derive != math::Derive::kNothing;
-  }
+  // Whether `read` leaves it to the pass to derive, or to FormTiles.
+  bool is_underived() const { return period_ == 0 && !derives_ && is_simple(operand_->derive); }
+  bool is_unformed() const { return period_ == 0 && is_by_form(operand_->derive); }
 
   bool needs_no_buffer() const {
-    return period_ == 0 && !derives_ && !operand_->is_noise && operand_->dtype == kDType<T> &&
-           layout_.is_one_run();
+    return period_ == 0 && !derives_ && !is_unformed() && !operand_->is_noise &&
+           operand_->dtype == kDType<T> && layout_.is_one_run();
   }
 
  private:

@@ -66,27 +66,55 @@ void derive_loop(const T* from, T* to, int count) {
   for (int64_t i = 0; i < count; i += kLanes<V>) store(to + i, derive(kHow, load<V>(from + i)));
 }
 
-template <math::Derive kHow, class T>
-void form_loop(const math::Form& form, const T* from, T* to, int count) {
+// to = formula(from...), while the upcoming tiles are fetched.
+template <class T, class Formula, class... From>
+TR_INLINE void twin_loop(int count, const Upcoming* upcoming, T* to, Formula formula,
+                         const From*... from) {
   using V = Vector<T>;
-  const T factor = form.factor, low = form.low, high = form.high;
-  const auto for_each_twin = [&](auto derive) __attribute__((always_inline)) {
-    for (int64_t i = 0; i < count; i += 2 * kLanes<V>) {
-      const int64_t j = i + kLanes<V> < count ? i + kLanes<V> : i;
-      const auto derived = derive(math::twin(load<V>(from + i), load<V>(from + j)));
-      store(to + i, derived.a);
-      store(to + j, derived.b);
-    }
-  };
-  if (form.kind == math::Form::kExp) {
-    for_each_twin([=](auto raw) __attribute__((always_inline)) {
-      return derive_exp(kHow, raw, factor, low, high);
-    });
-  } else {
-    for_each_twin([=](auto raw)
-                      __attribute__((always_inline)) { return derive_softplus(kHow, raw, low); });
+  for (int64_t i = 0; i < count; i += 2 * kLanes<V>) {
+    const int64_t j = i + kLanes<V> < count ? i + kLanes<V> : i;
+    if (upcoming) upcoming->fetch<divide_up(2 * sizeof(V), 64)>(i * sizeof(T) / 64);
+    const auto found = formula(math::twin(load<V>(from + i), load<V>(from + j))...);
+    store(to + i, found.a);
+    store(to + j, found.b);
   }
 }
+
+#define TR_FORMULA(...) [=](__VA_ARGS__) __attribute__((always_inline))
+
+template <math::Derive... kHow, class T>
+void fill_forms(FormTiles<T>& to, const T* raws, int count, const Upcoming* upcoming) {
+  const T factor = to.form->factor, low = to.form->low, high = to.form->high;
+  const auto if_wanted = [&](math::Derive how, auto formula, auto... from) {
+    if (!(to.wanted >> to.place(how) & 1)) return;
+    twin_loop(count, std::exchange(upcoming, nullptr), to.tiles[to.place(how)], formula, from...);
+  };
+  if (to.form->kind == math::Form::kExp) {
+    (if_wanted(
+         kHow, TR_FORMULA(auto raw) { return derive_exp(kHow, raw, factor, low, high); }, raws),
+     ...);
+    return;
+  }
+  // Short loops, since the CPU can overlap their iterations.
+  alignas(64) T all_odds[kTile];
+  T* const values = to.tiles[to.place(math::Derive::kFormValue)];
+  twin_loop(
+      count, std::exchange(upcoming, nullptr), all_odds,
+      TR_FORMULA(auto raw) { return exp_of_non_positive(-abs(raw)); }, raws);
+  twin_loop(
+      count, nullptr, values, TR_FORMULA(auto raw, auto odds) { return softplus(raw, odds) + low; },
+      raws, all_odds);
+  ((kHow == math::Derive::kFormValue ? void()
+                                     : if_wanted(
+                                           kHow,
+                                           TR_FORMULA(auto raw, auto odds, auto value) {
+                                             return derive_softplus(kHow, raw, low, odds, value);
+                                           },
+                                           raws, all_odds, values)),
+   ...);
+}
+
+#undef TR_FORMULA
 
 }  // namespace
 
@@ -96,17 +124,28 @@ TileLoop<T> tile_loop(int pass) {
 }
 
 template <class T>
+void FormTiles<T>::fill(const T* raw, int count, const Upcoming& upcoming) {
+  using math::Derive;
+  fill_forms<Derive::kFormValue, Derive::kFormLog, Derive::kFormInverseRoot, Derive::kFormLogSlope>(
+      *this, raw, count, &upcoming);
+}
+
+template <class T>
 void derive_tile(math::Derive how, const math::Form& form, const T* from, T* to, int count) {
   using math::Derive;
   if (how == Derive::kExp) return derive_loop<Derive::kExp>(from, to, count);
   if (how == Derive::kLog) return derive_loop<Derive::kLog>(from, to, count);
   if (how == Derive::kInverseRoot) return derive_loop<Derive::kInverseRoot>(from, to, count);
-  if (how == Derive::kFormValue) return form_loop<Derive::kFormValue>(form, from, to, count);
-  if (how == Derive::kFormLog) return form_loop<Derive::kFormLog>(form, from, to, count);
-  if (how == Derive::kFormLogSlope) return form_loop<Derive::kFormLogSlope>(form, from, to, count);
-  form_loop<Derive::kFormInverseRoot>(form, from, to, count);
+  FormTiles<T> formed;
+  formed.form = &form;
+  formed.wanted = 0;
+  formed.want(how);
+  formed.fill(from, count, {});
+  std::copy_n(formed[how], round_up(count, kLanes<Vector<T>>), to);
 }
 
+template struct FormTiles<float>;
+template struct FormTiles<double>;
 template TileLoop<float> tile_loop(int);
 template TileLoop<double> tile_loop(int);
 template void derive_tile(math::Derive, const math::Form&, const float*, float*, int);

@@ -18,11 +18,8 @@ struct TileLoop {
 template <class T>
 TileLoop<T> tile_loop(int pass);
 
-template <class T>
-void derive_tile(math::Derive how, const math::Form& form, const T* from, T* to, int count);
-
-// Tiles in memory that a pass is about to read or write. Making noise needs no memory, so they are
-// fetched meanwhile, a few lines at a time.
+// Tiles in memory that a pass is about to read or write. Making noise or applying a form needs
+// little memory, so they are fetched meanwhile, a few lines at a time.
 struct Upcoming {
   const char* tiles[kMaxInputs + kMaxOutputs];
   int count = 0;
@@ -37,6 +34,24 @@ struct Upcoming {
         __builtin_prefetch(tiles[i] + 64 * (first_line + line));
     }
   }
+};
+
+template <class T>
+void derive_tile(math::Derive how, const math::Form& form, const T* from, T* to, int count);
+
+// All that a pass wants of one argument whose form has numbers. It is made together, for the
+// derivations share most of their work.
+template <class T>
+struct FormTiles {
+  alignas(64) T tiles[4][kTile];
+  const math::Form* form;
+  uint8_t wanted;
+
+  static int place(math::Derive how) { return int(how) - int(math::Derive::kFormValue); }
+
+  void want(math::Derive how) { wanted |= 1 << place(how); }
+  const T* operator[](math::Derive how) const { return tiles[place(how)]; }
+  void fill(const T* raw, int count, const Upcoming& upcoming);
 };
 
 // Elements [first, first + count) of the key's noise, with count <= kTile. This one writes
