@@ -54,13 +54,16 @@ struct Map {
   math::Noise noise;
   int form_count;
   math::Form forms[math::kMaxForms];
+  uint8_t formed_arguments[math::kMaxForms];  // whose each of those is
 
-  // Says how the input is made from an argument of this form.
-  void derive(Operand& input, math::Source::Role role, const math::Form& form) {
-    input.derive = derivation(role, form.kind);
+  // Says how the input is made from the source's argument, which has this form.
+  void derive(Operand& input, math::Source source, const math::Form& form) {
+    input.derive = derivation(source.role, form.kind);
     if (!is_by_form(input.derive)) return;
-    while (input.form < form_count && !(forms[input.form] == form)) ++input.form;
-    if (input.form == form_count) forms[form_count++] = form;
+    while (input.form < form_count && formed_arguments[input.form] != source.index) ++input.form;
+    form_count += input.form == form_count;
+    forms[input.form] = form;
+    formed_arguments[input.form] = source.index;
   }
 
   int operand_count() const { return input_count + output_count; }

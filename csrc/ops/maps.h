@@ -118,11 +118,11 @@ class Launch {
     ++maps_.back().input_count;
   }
 
-  // What a formula takes in this role, from an argument of this form.
-  void add_derived(const Tensor& tensor, math::Source::Role role, const math::Form& form) {
-    add_input(derivation(role, form.kind) == math::Derive::kUnread ? Tensor() : tensor);
+  // What a formula takes as this source, from an argument of this form.
+  void add_derived(const Tensor& tensor, math::Source source, const math::Form& form) {
+    add_input(derivation(source.role, form.kind) == math::Derive::kUnread ? Tensor() : tensor);
     Map& map = maps_.back();
-    map.derive(map.operands[map.input_count - 1], role, form);
+    map.derive(map.operands[map.input_count - 1], source, form);
   }
 
   // Noise from the key, which is left in `kept` unless that is null. The space is row-major.

@@ -115,7 +115,7 @@ void run_map(DType dtype, Arrangement arrangement, const math::Form& form,
   for (const math::Source source : Pass::kSources) {
     Operand& operand =
         add_operand([&](int64_t) { return argument_for(source, arrangement == kSpecial); });
-    map.derive(operand, source.role, form);
+    map.derive(operand, source, form);
     if (source.role == math::Source::kNoise) {
       operand = {nullptr, dtype, {}, true, 0, {1, kColumns}};
       map.noise = math::Noise(source.index);

@@ -1,5 +1,6 @@
 // The map loop, with sums where an output is smaller than the map.
 #include <memory>
+#include <utility>
 
 #include "cpu/cpu.h"
 #include "cpu/map/operands.h"
@@ -92,12 +93,6 @@ struct Workspace {
   FormTiles<T> formed[math::kMaxForms];
 };
 
-// Whether two inputs are made from the same numbers by the same form.
-bool share_a_form(const Operand& a, const Operand& b, int dims) {
-  return is_by_form(b.derive) && a.data == b.data && a.dtype == b.dtype && a.form == b.form &&
-         std::equal(a.strides, a.strides + dims, b.strides);
-}
-
 template <class T>
 void run_box(const Job& job, const Box& box) {
   // On the heap, for it is larger than the stack that some platforms give a thread. It is taken out
@@ -108,28 +103,26 @@ void run_box(const Job& job, const Box& box) {
   const Map& map = job.map;
   const TileLoop<T> loop = tile_loop<T>(map.pass);
   const T* inputs[kMaxInputs];
-  // Each of the FormTiles is made from one input's reader. Other inputs need none of their own.
-  int raw_of[math::kMaxForms], forms = 0;
+  // Of the inputs that one of the FormTiles stands for, only the first has a reader.
+  Reader<T>* raws[math::kMaxForms] = {};
   uint32_t underived = 0, unread = 0, by_form = 0;
   bool one_tile = box.elements % kPad == 0 && box.elements <= kBoxElements, draws = false;
   for (int i = 0; i < map.input_count; ++i) {
     const Operand& input = map.operands[i];
     unread |= (input.derive == math::Derive::kUnread) << i;
     if (unread >> i & 1) continue;
-    int form = 0;
-    while (form < forms && !share_a_form(map.operands[raw_of[form]], input, map.dims)) ++form;
-    if (form == forms) {
+    if (!is_by_form(input.derive) || !raws[input.form]) {
       readers[i].open(map, input, box, loop.derives_apart);
       underived |= readers[i].is_underived() << i;
       one_tile &= readers[i].needs_no_buffer();
       draws |= input.is_noise;
       if (!readers[i].is_unformed()) continue;
-      raw_of[forms++] = i;
-      formed[form].form = &map.forms[input.form];
-      formed[form].wanted = 0;
+      raws[input.form] = &readers[i];
+      formed[input.form].form = &map.forms[input.form];
+      formed[input.form].wanted = 0;
     }
-    formed[form].want(input.derive);
-    inputs[i] = formed[form][input.derive];
+    formed[input.form].want(input.derive);
+    inputs[i] = formed[input.form][input.derive];
     by_form |= 1 << i;
   }
   for (int i = 0; i < map.output_count; ++i) {
@@ -153,12 +146,12 @@ void run_box(const Job& job, const Box& box) {
       outputs[i] = writers[i].begin_tile(position, count);
       if (writers[i].is_in_place()) upcoming.add(outputs[i]);
     }
-    for (int form = 0; form < forms; ++form) {
-      Reader<T>& reader = readers[raw_of[form]];
-      const T* raw = reader.read(position, count);
-      if (reader.is_in_place(raw) && position + 2 * kTile <= box.elements)
-        upcoming.add(raw + kTile);
-      formed[form].fill(raw, count, draws || form + 1 < forms ? Upcoming{} : upcoming);
+    for (int form = 0; form < map.form_count; ++form) {
+      if (!raws[form]) continue;
+      const T* raw = raws[form]->read(position, count);
+      const bool has_next = position + 2 * kTile <= box.elements;
+      if (has_next && raws[form]->is_in_place(raw)) upcoming.add(raw + kTile);
+      formed[form].fill(raw, count, draws ? Upcoming{} : std::exchange(upcoming, {}));
     }
     for (int i = 0; i < map.input_count; ++i) {
       if (map.operands[i].is_noise) inputs[i] = readers[i].draw(position, count, upcoming);

@@ -236,7 +236,7 @@ class Call {
       if (role == math::Source::kGradient) {
         launch.add_input(gradients[index], summed_dims(index));
       } else if (role != math::Source::kNoise) {
-        launch.add_derived(arguments[index], role, arguments_[index].form);
+        launch.add_derived(arguments[index], {role, index}, arguments_[index].form);
       } else if (is_key(randomness)) {
         launch.add_noise(*op().noise, randomness, stream,
                          kept.defined() ? kept.data_ptr() : nullptr);
