@@ -120,8 +120,12 @@ class Launch {
 
   // What a formula takes as this source, from an argument of this form.
   void add_derived(const Tensor& tensor, math::Source source, const math::Form& form) {
-    add_input(derivation(source.role, form.kind) == math::Derive::kUnread ? Tensor() : tensor);
     Map& map = maps_.back();
+    if (derivation(source.role, form.kind) == math::Derive::kUnread) {
+      ++map.input_count;
+    } else {
+      add_input(tensor);
+    }
     map.derive(map.operands[map.input_count - 1], source, form);
   }
 
@@ -146,6 +150,13 @@ class Launch {
     next_operand(tensor, missing_dims);
     ++maps_.back().output_count;
     if (space_->elements() == 0 && tensor.defined()) tensor.zero_();  // each is a sum of nothing
+  }
+
+  // On the host, the sum of all the elements, with no tensor to hold it.
+  void add_total(double& total) {
+    Map& map = maps_.back();
+    map.operands[map.operand_count()] = {&(total = 0), DType::kFloat64};
+    ++map.output_count;
   }
 
   void run() {
@@ -197,7 +208,7 @@ class Launch {
 
   Watch watch_;  // one for all the runs, so that many short ones can be stopped too
   const Space* space_ = nullptr;
-  c10::SmallVector<Map, 1> maps_;  // zeroed as they are added
+  c10::SmallVector<Map, 2> maps_;  // zeroed as they are added
   c10::SmallVector<Tensor, kMaxInputs + kMaxOutputs> alive_;
 };
 

@@ -19,7 +19,7 @@ from torchreparam._frame.arguments import (
 from torchreparam._frame.family import EMPTY
 from torchreparam._frame.noise import Noise, chosen_noise, has_derivative
 from torchreparam._frame.parameters import Forms, Parameters
-from torchreparam._frame.protocol import draw_then_score
+from torchreparam._frame.protocol import draw_then_score, overrides
 from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.devices import together
 from torchreparam._ops.engine.dispatch import kernels_for
@@ -110,7 +110,9 @@ class Elementwise(Parameters):
 
     def _fused_op(self, method: str, path_only: bool) -> Op | None:
         """The op that draws and scores at once, if one may stand for the two calls."""
-        return None if self._overrides(method, "log_prob") else self._ops.drawing(method, path_only)
+        if overrides(self, self._family, method, "log_prob"):
+            return None
+        return self._ops.drawing(method, path_only)
 
     def _draw(
         self,
@@ -246,8 +248,8 @@ class Elementwise(Parameters):
             super()._validate_sample(value)
 
     def _log_prob(self, value: Tensor, event_dims: int) -> Tensor:
-        if not self._may_be_own(value):
-            return self._log_prob_of_value(value, event_dims)
+        if self._maker is None or not self._may_be_own(value):
+            return self._ops.log_prob(*self._to_score(value), event_dims)[0]
         own = self._own_log_prob(value, event_dims)
         if own is None:
             return self._log_prob_of_value(value, event_dims)
@@ -258,13 +260,16 @@ class Elementwise(Parameters):
         return torch.where(is_right, log_prob, self._log_prob_of_value(value, event_dims))
 
     def _log_prob_of_value(self, value: Tensor, event_dims: int) -> Tensor:
+        return self._ops.log_prob(*self._to_score(value), event_dims)[0]
+
+    def _to_score(self, value: Tensor) -> Arguments:
         if self._validate_args:
             self._validate_sample(value)
-        return self._ops.log_prob(*self._with_value(value), event_dims)[0]
+        return self._with_value(value)
 
     def _may_be_own(self, value: Tensor) -> bool:
         # A checkpoint's rerun may get a copy of the draw, and must save what its first run did.
-        if self._maker is None or not own_draws.can_remember(value):
+        if not own_draws.can_remember(value):
             return False
         return has_saved_tensor_hooks() or own_draws.is_remembered(value)
 
@@ -344,4 +349,6 @@ class Elementwise(Parameters):
 
 def fuses(distribution: object, *methods: str) -> bool:
     """Whether these methods of the distribution are its kernels, with no override in between."""
-    return isinstance(distribution, Elementwise) and not distribution._overrides(*methods)
+    return isinstance(distribution, Elementwise) and not overrides(
+        distribution, distribution._family, *methods
+    )

@@ -68,7 +68,15 @@ def remember(
     def forget(_: object) -> None:
         origins.pop(address, None)
 
-    kept = [_kept(each) for each in arguments]
+    kept, needs = [], []
+    for each in arguments:
+        needs.append(each.requires_grad)
+        if not needs[-1] and not each.is_inference():
+            kept.append(each)
+        elif each.numel() <= _FEW and (is_learned(each) or each.is_inference()):
+            kept.append(each.detach().clone())
+        else:
+            kept.append(each if each.is_leaf else each.detach())
     origins[address] = Origin(
         weakref.ref(draw.untyped_storage(), forget),
         weakref.ref(maker, forget),
@@ -77,7 +85,7 @@ def remember(
         forms,
         kept,
         _marks(draw, kept),
-        [each.requires_grad for each in arguments] if draw.requires_grad else [],
+        needs if draw.requires_grad else [],
     )
     if len(origins) > _MOST_RECORDS:
         origins.popitem(last=False)
@@ -120,12 +128,6 @@ def is_unchanged(
         if new.data_ptr() != old.data_ptr():
             verdict = verdict & _are_equal(new, old)
     return verdict
-
-
-def _kept(argument: Tensor) -> Tensor:
-    if (is_learned(argument) or argument.is_inference()) and argument.numel() <= _FEW:
-        return argument.detach().clone()
-    return argument if argument.is_leaf else argument.detach()
 
 
 def _are_equal(a: Tensor, b: Tensor) -> Tensor:

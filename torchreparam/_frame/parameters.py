@@ -122,7 +122,11 @@ class Parameters(Family):
         self._renew_maker()
 
     def _build(
-        self, given: Sequence[Any], validate_args: bool | None, forms: Forms | None = None
+        self,
+        given: Sequence[Any],
+        validate_args: bool | None,
+        forms: Forms | None = None,
+        may_copy: bool = True,
     ) -> None:
         """Each parameter is a tensor, a number or a form. `forms` are for those that came raw."""
         forms = forms or self._family._forms
@@ -138,7 +142,7 @@ class Parameters(Family):
                 check_same_device(**named)
                 shape = common_shape(**{name: tensor.shape for name, tensor in named.items()})
                 break
-        if gradients_are_off():
+        if may_copy and not (torch.is_grad_enabled() or is_tracing):
             given = [
                 held_still(each, form is not None, each.shape != shape)
                 for each, form in zip(given, forms, strict=True)
@@ -150,8 +154,9 @@ class Parameters(Family):
     def _from_parts(
         cls, tensors: Sequence[Tensor], forms: Forms, validate_args: bool | None
     ) -> Any:
+        """One that is used at once, or else copied by its caller."""
         distribution = object.__new__(cls)
-        distribution._build(tensors, validate_args, forms)
+        distribution._build(tensors, validate_args, forms, False)
         return distribution
 
     @classmethod
@@ -185,8 +190,8 @@ class Parameters(Family):
         if self._ops.own_log_prob is not None:
             self._renew_maker()
         if not self._own_parameters:
-            for slot, tensor in zip(self._slots, tensors, strict=True):
-                setattr(self, slot, tensor)
+            for at, slot in enumerate(self._slots):
+                setattr(self, slot, tensors[at])
             return
         for name, slot, tensor, form in zip(self._names, self._slots, tensors, forms, strict=True):
             try:
@@ -198,7 +203,10 @@ class Parameters(Family):
         """What the methods compute from."""
         if not self._own_parameters:
             try:
-                return [getattr(self, slot) for slot in self._slots], self._forms
+                tensors = []
+                for slot in self._slots:  # in half the time of a comprehension
+                    tensors.append(getattr(self, slot))
+                return tensors, self._forms
             except AttributeError:
                 pass  # a subclass that is an nn.Module takes its Parameters past our setters
         pairs = [

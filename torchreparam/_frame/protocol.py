@@ -53,7 +53,7 @@ def draw_and_score(
         options["generator"] = generator
     if noise is not None:
         options["noise"] = noise
-    if fused is not None and all(_takes(fused, name) for name in options):
+    if fused is not None and (not options or all(_takes(fused, name) for name in options)):
         return fused(sample_shape, **options)
     return draw_then_score(distribution, method, sample_shape, generator, noise, path_only)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from torchreparam._frame.arguments import as_tensors, common_shape, floating, result_dtype
-from torchreparam._frame.elementwise import Elementwise
+from torchreparam._frame.elementwise import Arguments, Elementwise
 from torchreparam._frame.forms import Formed
 from torchreparam._frame.holding import held_still
 from torchreparam._frame.kl import register_family
@@ -135,7 +135,7 @@ class TanhNormal(Elementwise, Lacking, ops=OPS):
         if not validate.holds((given >= low) & (given <= high), message):
             raise ValueError(f"Expected {message.replace(' must', ' to')} of {self!r}:\n{value}")
 
-    def _log_prob_of_value(self, value: Tensor, event_dims: int) -> Tensor:
+    def _to_score(self, value: Tensor) -> Arguments:
         if self._validate_args:
             self._validate_sample(value)
         if not isinstance(value, Tensor):
@@ -144,7 +144,7 @@ class TanhNormal(Elementwise, Lacking, ops=OPS):
         inside = _inside(*together([each.detach() for each in (value, *parameters[2:])]))
         # In the working dtype, so that a gradient that is summed over the bounds is rounded once.
         arguments = (inside + displacement(value.to(working_dtype(dtype, (value,)))), *parameters)
-        return OPS.log_prob(arguments, forms, shape, dtype, event_dims)[0]
+        return arguments, forms, shape, dtype
 
     @classmethod
     def _check_kl(cls, p: Sequence[Tensor], q: Sequence[Tensor]) -> None:

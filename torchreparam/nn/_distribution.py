@@ -119,21 +119,18 @@ class Distribution(Stored):
 
     def forward(self) -> td.Distribution:
         family: Any = self._family
-        direct = self._direct
-        if direct is not None:
-            names, by_dtype, validate_args = direct
+        if self._direct is not None:
+            names, by_dtype, validate_args = self._direct
             tensors = [self._raw(name) for name in names]
-            build = functools.partial(
-                family._from_parts, tensors, by_dtype[tensors[-1].dtype], validate_args
+            return made_for(
+                self, family._from_parts(tensors, by_dtype[tensors[-1].dtype], validate_args)
             )
-        else:
-            arguments = {name: self._argument(name) for name in self._sources}
-            options = {} if self._is_guarded else {"validate_args": False}
-            build = functools.partial(family, **arguments, **options)
+        arguments = {name: self._argument(name) for name in self._sources}
+        options = {} if self._is_guarded else {"validate_args": False}
         if not (would_copy() and _forms.takes_forms(family)):
-            return made_for(self, build())
+            return made_for(self, family(**arguments, **options))
         with torch.enable_grad():
-            return made_for(self, build())
+            return made_for(self, family(**arguments, **options))
 
     def sample(
         self,

@@ -17,7 +17,7 @@ from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.elementwise import working_dtype
 from torchreparam._ops.engine.noise import NORMAL
 from torchreparam.distributions._independent import unwrapped
-from torchreparam.nn._members import Batch, add_up, as_distribution, batches, shape_of, using
+from torchreparam.nn._members import Kind, add_up, as_distribution, batches, naming, shape_of, using
 
 
 def drawn(
@@ -83,42 +83,43 @@ def drawn(
 
 
 def log_prob(members: Mapping[Any, Any], values: Any) -> Tensor:
-    terms, together, sample_shape = [], {}, None
+    # By kind: the arguments, the calls, and by key the values that are yet to be validated.
+    groups: dict[Kind, tuple[list[Tensor], list[Any], dict[Any, Tensor]]] = {}
+    terms, sample_shape = [], None
     for key, member in members.items():
-        value, shape = values[key], shape_of(member)
+        value, is_parts = values[key], type(member) is tuple
+        shape = member[3] if is_parts else shape_of(member)
         if not isinstance(value, Tensor):
             raise TypeError(f"value of member {key!r} must be a Tensor, not {type(value).__name__}")
         if sample_shape is None:
-            sample_shape = value.shape[: max(value.dim() - len(shape), 0)]
-        if value.shape != (sample_shape + shape if sample_shape else shape):
+            sample_shape = tuple(value.shape[: max(value.dim() - len(shape), 0)])
+        if value.shape != (*sample_shape, *shape):
             raise ValueError(
-                f"value of member {key!r} must have shape {tuple(sample_shape + shape)}, the "
+                f"value of member {key!r} must have shape {(*sample_shape, *shape)}, the "
                 f"sample shape then the member's own, but has {tuple(value.shape)}"
             )
+        kind, tensors, forms, _, built = member if is_parts else (None,) * 5
         if (
-            type(member) is tuple
-            and value.dtype == member[0][1]
-            and (member[4] is None or _scores_by_op(member[4], value))
+            not is_parts
+            or value.dtype != kind[1]
+            or (built is not None and _may_be_own(built, value))
         ):
-            together[key] = member
-        else:
             member = as_distribution(member)
             found = using(key, member, "log_prob", member.log_prob, value)
             terms.append(sum_events(found, found.dim() - len(sample_shape)))
+            continue
+        arguments, calls, unchecked = groups.get(kind) or groups.setdefault(kind, ([], [], {}))
+        if built is not None and kind[0]._to_score is not Elementwise._to_score:
+            value, *tensors = naming(key, built._to_score, value)[0]
+        elif built is not None and built._validate_args:
+            unchecked[key] = value
+        arguments.append(value)
+        arguments += tensors
+        calls.append(((None, *forms), (), len(shape)))
     totals = []
-    for batch in batches(together):
-        own = [values[key] for key in batch.keys]
-        _validate(batch, own)
-        arguments = [
-            each
-            for value, tensors in zip(own, batch.tensors, strict=True)
-            for each in (value, *tensors)
-        ]
-        calls = [
-            ((None, *forms), (), len(shape))
-            for forms, shape in zip(batch.forms, batch.shapes, strict=True)
-        ]
-        totals += batch.family._ops.log_prob.over(arguments, calls, batch.dtype)
+    for (family, dtype, _), (arguments, calls, unchecked) in groups.items():
+        _validate(family._ops.value.check, unchecked)
+        totals += family._ops.log_prob.over(arguments, calls, dtype)
     return add_up(totals + terms)
 
 
@@ -142,18 +143,12 @@ def entropy(members: Mapping[Any, Any]) -> Tensor:
     return add_up(totals + terms)
 
 
-def _scores_by_op(distribution: Any, value: Tensor) -> bool:
-    """Whether its log-prob of this value is one call of its op, and nothing more."""
-    if not isinstance(distribution, Elementwise):
-        return True
-    is_plain = type(distribution)._log_prob_of_value is Elementwise._log_prob_of_value
-    return is_plain and not distribution._may_be_own(value)
+def _may_be_own(distribution: Any, value: Tensor) -> bool:
+    return getattr(distribution, "_maker", None) is not None and distribution._may_be_own(value)
 
 
-def _validate(batch: Batch, values: list[Tensor]) -> None:
-    rows = zip(batch.keys, batch.distributions, values, strict=True)
-    checked = {key: value for key, each, value in rows if each is not None and each._validate_args}
-    check, message = batch.family._ops.value.check, "must lie in the support, and not be NaN"
+def _validate(check: int, checked: dict[Any, Tensor]) -> None:
+    message = "must lie in the support, and not be NaN"
     if checked and not validate.all_inside(
         [*checked.values()], [check] * len(checked), f"value {message}"
     ):

@@ -83,28 +83,26 @@ def as_distribution(member: Any) -> Any:
 def _stored_parts(module: Distribution) -> Parts | None:
     """Straight from a module that has nothing to validate. Building its distribution would take
     longer than all the rest of a small member's step."""
-    state = vars(module)  # past nn.Module's attribute hook
-    if state["_direct"] is None or state["_forward_hooks"] or state["_forward_pre_hooks"]:
+    state = module.__dict__  # past nn.Module's attribute hook
+    direct, family = state["_direct"], state["_family"]
+    if direct is None or state["_forward_hooks"] or state["_forward_pre_hooks"]:
         return None
-    family, (names, by_dtype, validates) = state["_family"], state["_direct"]
+    names, by_dtype, validates = direct
     if (family._validate_args if validates is None else validates) or family._ops.own_log_prob:
         return None
     learned = state["_modules"]["raw"]._parameters
-    tensors = [learned[name] if name in learned else module._raw(name) for name in names]
-    first = tensors[0]
-    shape, dtype, place = first.shape, first.dtype, first.is_cpu or first.device
-    for each in tensors[1:]:
-        if (
-            each.dtype != dtype
-            or (each.is_cpu or each.device) != place
-            or (each.shape != shape and each.dim())
-        ):
+    tensors: list[Tensor] = []
+    for name in names:
+        each = learned[name] if name in learned else module._raw(name)
+        if not tensors:
+            shape, dtype, place = each.shape, each.dtype, each.is_cpu or each.device
+        elif each.dtype is not dtype or (each.is_cpu or each.device) != place:
             return None
-    return (
-        ((family, dtype, place), tensors, by_dtype[dtype], shape, None)
-        if dtype in by_dtype
-        else None
-    )
+        elif each.shape != shape and each.dim():
+            return None
+        tensors.append(each)
+    forms = by_dtype.get(dtype)
+    return None if forms is None else ((family, dtype, place), tensors, forms, shape, None)
 
 
 def _built(key: Any, member: Any, for_kl: bool) -> Any:

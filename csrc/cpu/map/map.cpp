@@ -166,7 +166,9 @@ void run_box(const Job& job, const Box& box) {
 }  // namespace
 
 void run(const Map* maps, int64_t count) {
-  std::vector<Job> jobs;
+  // Kept between calls, since a block of this size makes malloc tidy up all its small ones.
+  static thread_local std::vector<Job> spare;
+  std::vector<Job> jobs = std::move(spare);
   jobs.reserve(count);
   int64_t work = 0;
   for (int64_t i = 0; i < count; ++i) {
@@ -183,6 +185,8 @@ void run(const Map* maps, int64_t count) {
   for (const Job& job : jobs) {
     for (int i = 0; i < job.map.output_count; ++i) job.outputs[i].close(job.map.dims);
   }
+  jobs.clear();
+  spare = std::move(jobs);
 }
 
 }  // namespace torchreparam::cpu

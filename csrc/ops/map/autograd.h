@@ -28,14 +28,16 @@ struct Record {
   bool has_total;
   // The node has one more argument, the last: the output that its own is added to.
   bool is_sequel;
-  std::vector<int64_t> calls;
-  variable_list arguments, outputs, saved;
+  c10::SmallVector<int64_t, 48> calls;
+  Tensors arguments;
+  variable_list outputs, saved;
 
   void add(const Call& call, uint32_t stream, at::TensorList own_arguments,
            at::TensorList own_outputs, const Tensor& randomness) {
+    if (calls.empty()) saved.reserve(own_arguments.size() + 1), outputs.reserve(2);
     calls.push_back(stream);
     call.pack(calls);
-    arguments.insert(arguments.end(), own_arguments.begin(), own_arguments.end());
+    arguments.append(own_arguments.begin(), own_arguments.end());
     call.save(own_arguments, saved);
     saved.push_back(randomness.defined() ? savable(randomness) : randomness);
     for (int i = 0; i < int(own_outputs.size()); ++i) {
@@ -81,15 +83,15 @@ struct Elementwise : torch::autograd::Function<Elementwise> {
       const int count = signature.arguments;
       const at::TensorList arguments = take(saved, count);
       const Tensor& randomness = take(saved, 1)[0];
-      variable_list own(signature.outputs);
+      Tensors own(signature.outputs);
       for (int i = 0; i < signature.outputs; ++i) {
         if (i == signature.constant) continue;
         own[i] = total && i == signature.summed ? all_gradients.back() : take(gradients, 1)[0];
       }
       const torch::autograd::Edge* const edges = all_edges ? all_edges + result.size() : nullptr;
-      std::vector<bool> needed(count);
+      Needed needed;
       for (int i = 0; i < count; ++i) needed[i] = context->needs_input_grad(result.size() + i);
-      variable_list found(count);
+      Tensors found(count);
       if (std::any_of(own.begin(), own.end(), [](const Tensor& each) { return each.defined(); })) {
         found = served ? call.add_backward(launch, arguments, needed, own, randomness, stream)
                        : call.plain_backward(arguments, needed, own, randomness, stream, edges);
@@ -137,8 +139,9 @@ inline Tensor add_up(at::TensorList terms) {
   return sum;
 }
 
-// A generator, or none for the default one. Or else each call's own key or noise.
-using Randomness = std::optional<std::variant<at::Generator, variable_list>>;
+// Each call's own key or noise. Or else a generator, or none for the default one. The list is tried
+// first, since asking whether an object is a generator runs Python code.
+using Randomness = std::optional<std::variant<variable_list, at::Generator>>;
 
 inline const variable_list* given_in(const Randomness& source, size_t calls) {
   const variable_list* given = source ? std::get_if<variable_list>(&*source) : nullptr;
@@ -168,6 +171,7 @@ inline variable_list run_calls(at::TensorList all_arguments, c10::ArrayRef<Call>
   const bool records = at::GradMode::is_enabled();
   Record record{total, false}, sequel{true, true};
   variable_list results, terms;
+  results.reserve(calls.size() * signature.outputs);
   {
     const at::NoGradGuard no_grad;
     Launch launch;
@@ -176,14 +180,14 @@ inline variable_list run_calls(at::TensorList all_arguments, c10::ArrayRef<Call>
       const bool wanted = records && any_requires_grad(arguments);
       const uint32_t stream = given ? 0 : index;
       Tensor randomness = draws && given ? (*given)[index] : key;
-      variable_list outputs =
+      Tensors outputs =
           calls[index].add_forward(launch, arguments, randomness, stream, wanted, total);
       if (total) terms.push_back(std::move(outputs.back()));
       outputs.resize(outputs.size() - total);
       results.insert(results.end(), outputs.begin(), outputs.end());
       if (wanted) record.add(calls[index], stream, arguments, outputs, randomness);
       if (wanted && signature.sequel) {
-        variable_list with_draw = arguments.vec();
+        Tensors with_draw(arguments.begin(), arguments.end());
         with_draw.push_back(outputs[0]);
         sequel.add(calls[index].sequel(sequel_op), stream, with_draw, {}, randomness);
         const auto draw = sequel.arguments.end() - 1;  // which alone gets a gradient

@@ -9,6 +9,10 @@
 
 namespace torchreparam::ops {
 
+// One for each argument or output of a call. A small step would notice a `malloc` for each list.
+using Tensors = c10::SmallVector<Tensor, kMaxOutputs>;
+using Needed = std::bitset<kMaxOutputs>;
+
 // All that backward needs to know of a call but its tensors. It travels as a list of integers.
 class Call {
  public:
@@ -37,12 +41,12 @@ class Call {
                       event_dims, " event dimensions of shape ", IntArrayRef(shape_));
   }
 
-  void pack(std::vector<int64_t>& to) const {
+  void pack(c10::SmallVectorImpl<int64_t>& to) const {
     const auto put = [&](IntArrayRef shape) {
       to.push_back(shape.size());
-      to.insert(to.end(), shape.begin(), shape.end());
+      to.append(shape.begin(), shape.end());
     };
-    to.insert(to.end(), {op_, int64_t(dtype_), in_double_, event_dims_});
+    to.append({op_, int64_t(dtype_), in_double_, event_dims_});
     put(shape_);
     for (const Argument& argument : arguments_) {
       put(argument.shape);
@@ -89,8 +93,8 @@ class Call {
   // Adds the forward map, and returns the outputs that it will fill. `randomness` comes as the key
   // or the noise, if the op draws, and is left as what backward is to get its noise from.
   // For a total, the summed output is left in double, so that it is rounded only once.
-  variable_list add_forward(Launch& launch, at::TensorList arguments, Tensor& randomness,
-                            uint32_t stream, bool for_backward, bool for_total) const {
+  Tensors add_forward(Launch& launch, at::TensorList arguments, Tensor& randomness, uint32_t stream,
+                      bool for_backward, bool for_total) const {
     Space space(shape_);
     space.follow(arguments);
     // A pass that reads no noise, such as a sequel's, would leave a wrong shape for backward to
@@ -108,7 +112,7 @@ class Call {
     }
     launch.add_map(op().forward.id, space, in_double_, options());
     add_inputs(launch, op().forward, arguments, {}, randomness, stream, kept);
-    variable_list outputs;
+    Tensors outputs;
     for (int i = 0; i < signature().outputs; ++i) {
       const int64_t summed = summed_dims(i);
       const at::ScalarType dtype = i != signature().summed ? dtype_
@@ -134,14 +138,13 @@ class Call {
   }
 
   // Adds the backward map, if one is needed, and returns the gradients that it will fill.
-  variable_list add_backward(Launch& launch, at::TensorList saved, const std::vector<bool>& needed,
-                             at::TensorList gradients, const Tensor& randomness,
-                             uint32_t stream) const {
+  Tensors add_backward(Launch& launch, at::TensorList saved, Needed needed,
+                       at::TensorList gradients, const Tensor& randomness, uint32_t stream) const {
     Space space(shape_);
     if (!is_key(randomness)) space.follow(gradients[0].defined() && op().noise ? gradients : saved);
     math::Options options = this->options();
     for (int i = 0; i < signature().outputs; ++i) options.unused |= !gradients[i].defined() << i;
-    variable_list found(signature().arguments), to_fill(signature().arguments);
+    Tensors found(signature().arguments), to_fill(signature().arguments);
     bool any_to_fill = false;
     for (int i = 0; i < signature().arguments; ++i) {
       const auto& [shape, dtype, form] = arguments_[i];
@@ -162,9 +165,9 @@ class Call {
 
   // The same gradients from the plain formula, with the same noise. `edges` lead to the arguments,
   // if they are known.
-  variable_list plain_backward(at::TensorList saved, const std::vector<bool>& needed,
-                               at::TensorList gradients, const Tensor& randomness, uint32_t stream,
-                               const torch::autograd::Edge* edges) const {
+  Tensors plain_backward(at::TensorList saved, Needed needed, at::TensorList gradients,
+                         const Tensor& randomness, uint32_t stream,
+                         const torch::autograd::Edge* edges) const {
     variable_list arguments = saved.vec();
     for (int i = 0; i < signature().arguments; ++i) {
       if (arguments[i].defined()) continue;
@@ -183,12 +186,15 @@ class Call {
                              : randomness;
     const std::vector<int64_t> shape(shape_.begin(), shape_.end());
     Forms forms(arguments_.size());
+    std::vector<bool> wanted(forms.size());
     for (size_t i = 0; i < forms.size(); ++i) {
       const math::Form& form = arguments_[i].form;
       if (!is_plain(i)) forms[i].emplace(form.kind, form.factor, form.low, form.high);
+      wanted[i] = needed[i];
     }
-    return differentiate(op().name.c_str(), std::tuple(forms, shape, dtype_, event_dims_, noise),
-                         arguments, needed, gradients.vec());
+    return Tensors(differentiate(op().name.c_str(),
+                                 std::tuple(forms, shape, dtype_, event_dims_, noise), arguments,
+                                 wanted, gradients.vec()));
   }
 
  private:

@@ -102,7 +102,8 @@ class Op:
         generator: torch.Generator | None,
     ) -> Tensor:
         """What a call would take from the generator: a key for the kernels, or else the noise."""
-        check_generator(generator)
+        if generator is not None:
+            check_generator(generator)
         kernels = kernels_for(*arguments, dims=len(shape))
         if kernels is not None:
             return kernels.draw_key(arguments, generator)
