@@ -68,12 +68,12 @@ void derive_loop(const T* from, T* to, int count) {
 
 // to = formula(from...), while the upcoming tiles are fetched.
 template <class T, class Formula, class... From>
-TR_INLINE void twin_loop(int count, const Upcoming* upcoming, T* to, Formula formula,
+TR_INLINE void twin_loop(int count, const Upcoming& upcoming, T* to, Formula formula,
                          const From*... from) {
   using V = Vector<T>;
   for (int64_t i = 0; i < count; i += 2 * kLanes<V>) {
     const int64_t j = i + kLanes<V> < count ? i + kLanes<V> : i;
-    if (upcoming) upcoming->fetch<divide_up(2 * sizeof(V), 64)>(i * sizeof(T) / 64);
+    upcoming.fetch<divide_up(2 * sizeof(V), 64)>(i * sizeof(T) / 64);
     const auto found = formula(math::twin(load<V>(from + i), load<V>(from + j))...);
     store(to + i, found.a);
     store(to + j, found.b);
@@ -83,11 +83,13 @@ TR_INLINE void twin_loop(int count, const Upcoming* upcoming, T* to, Formula for
 #define TR_FORMULA(...) [=](__VA_ARGS__) __attribute__((always_inline))
 
 template <math::Derive... kHow, class T>
-void fill_forms(FormTiles<T>& to, const T* raws, int count, const Upcoming* upcoming) {
+void fill_forms(FormTiles<T>& to, const T* raws, int count, Upcoming& upcoming) {
+  const int loops = __builtin_popcount(to.wanted | (to.form->kind == math::Form::kExp ? 0 : 0x11));
+  const int share = divide_up(upcoming.count, loops);
   const T factor = to.form->factor, low = to.form->low, high = to.form->high;
   const auto if_wanted = [&](math::Derive how, auto formula, auto... from) {
     if (!(to.wanted >> to.place(how) & 1)) return;
-    twin_loop(count, std::exchange(upcoming, nullptr), to.tiles[to.place(how)], formula, from...);
+    twin_loop(count, upcoming.take(share), to.tiles[to.place(how)], formula, from...);
   };
   if (to.form->kind == math::Form::kExp) {
     (if_wanted(
@@ -99,11 +101,11 @@ void fill_forms(FormTiles<T>& to, const T* raws, int count, const Upcoming* upco
   alignas(64) T all_odds[kTile];
   T* const values = to.tiles[to.place(math::Derive::kFormValue)];
   twin_loop(
-      count, std::exchange(upcoming, nullptr), all_odds,
+      count, upcoming.take(share), all_odds,
       TR_FORMULA(auto raw) { return exp_of_non_positive(-abs(raw)); }, raws);
   twin_loop(
-      count, nullptr, values, TR_FORMULA(auto raw, auto odds) { return softplus(raw, odds) + low; },
-      raws, all_odds);
+      count, upcoming.take(share), values,
+      TR_FORMULA(auto raw, auto odds) { return softplus(raw, odds) + low; }, raws, all_odds);
   ((kHow == math::Derive::kFormValue ? void()
                                      : if_wanted(
                                            kHow,
@@ -124,10 +126,10 @@ TileLoop<T> tile_loop(int pass) {
 }
 
 template <class T>
-void FormTiles<T>::fill(const T* raw, int count, const Upcoming& upcoming) {
+void FormTiles<T>::fill(const T* raw, int count, Upcoming upcoming) {
   using math::Derive;
   fill_forms<Derive::kFormValue, Derive::kFormLog, Derive::kFormInverseRoot, Derive::kFormLogSlope>(
-      *this, raw, count, &upcoming);
+      *this, raw, count, upcoming);
 }
 
 template <class T>

@@ -26,6 +26,13 @@ struct Upcoming {
 
   void add(const void* tile) { tiles[count++] = static_cast<const char*>(tile); }
 
+  // Hands over some of them, so that each of several loops has its share.
+  Upcoming take(int most) {
+    Upcoming some;
+    while (count > 0 && some.count < most) some.add(tiles[--count]);
+    return some;
+  }
+
   template <int kLines>
   TR_INLINE void fetch(int64_t first_line) const {
     for (int i = 0; i < count; ++i) {
@@ -51,7 +58,7 @@ struct FormTiles {
 
   void want(math::Derive how) { wanted |= 1 << place(how); }
   const T* operator[](math::Derive how) const { return tiles[place(how)]; }
-  void fill(const T* raw, int count, const Upcoming& upcoming);
+  void fill(const T* raw, int count, Upcoming upcoming);
 };
 
 // Elements [first, first + count) of the key's noise, with count <= kTile. This one writes
