@@ -149,8 +149,7 @@ void run_box(const Job& job, const Box& box) {
     for (int form = 0; form < map.form_count; ++form) {
       if (!raws[form]) continue;
       const T* raw = raws[form]->read(position, count);
-      const bool has_next = position + 2 * kTile <= box.elements;
-      if (has_next && raws[form]->is_in_place(raw)) upcoming.add(raw + kTile);
+      if (raws[form]->is_in_place(raw)) upcoming.add(raw);
       formed[form].fill(raw, count, draws ? Upcoming{} : std::exchange(upcoming, {}));
     }
     for (int i = 0; i < map.input_count; ++i) {

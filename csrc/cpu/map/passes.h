@@ -33,12 +33,14 @@ struct Upcoming {
     return some;
   }
 
+  // What follows each tile: its own lines were asked for a tile ago, or would come too late.
   template <int kLines>
   TR_INLINE void fetch(int64_t first_line) const {
     for (int i = 0; i < count; ++i) {
+      const uintptr_t next = uintptr_t(tiles[i]) + kTile * sizeof(float) + 64 * first_line;
       TR_UNROLL
       for (int line = 0; line < kLines; ++line)
-        __builtin_prefetch(tiles[i] + 64 * (first_line + line));
+        __builtin_prefetch(reinterpret_cast<const void*>(next + 64 * line));
     }
   }
 };
