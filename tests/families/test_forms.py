@@ -209,6 +209,7 @@ def test_validation_refuses_nan_and_an_infinity_that_gives_0(family, form):
     ("kind", "options", "error", "message"),
     [
         (tr.Softplus, {"floor": -1}, ValueError, "floor"),
+        (tr.Softplus, {"floor": 1e-42}, ValueError, "floor"),
         (tr.Softplus, {"floor": math.nan}, ValueError, "floor"),
         (tr.Softplus, {"floor": T(1.0)}, TypeError, "floor must be a number"),
         (tr.Exp, {"factor": 0}, ValueError, "factor"),

@@ -91,6 +91,8 @@ class Softplus(Formed):
         floor = _number("floor", floor)
         if not 0 <= floor < math.inf:
             raise ValueError(f"floor must be finite and at least 0, but got {floor}")
+        if 0 < floor < 2.0**-126:  # its reciprocal, which is in the gradient, would overflow
+            raise ValueError(f"floor must be 0 or a normal number in float32, but got {floor}")
         self._hold(raw, (SOFTPLUS, 1.0, floor, math.inf))
 
 

@@ -55,7 +55,7 @@ class Positive(NamedTuple):
             if low > -math.inf or high < math.inf:
                 raw = raw.clamp(low, high)
             return raw if factor == 1 else raw * factor
-        if low >= torch.finfo(raw.dtype).tiny:
+        if low > 0:
             return self.value().log()
         is_exp = raw < -_SOFTPLUS_ENDS
         return torch.where(
