@@ -91,8 +91,38 @@ def torch_squashed(loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     return u.tanh(), (normal.log_prob(u) - log_slope).sum(-1)
 
 
+def bayes_layer(shape: Shape = LARGE) -> Contest:
+    """A draw of 1024 x 1024 weights with a softplus scale, and their summed KL to N(0, 1)."""
+    inputs = [torch.randn(shape, requires_grad=True), (torch.randn(shape) - 3).requires_grad_()]
+    upstream = [torch.randn(shape), torch.randn(())]
+
+    prior = tr.Independent(tr.Normal(0.0, 1.0, False).expand(shape), len(shape), False)
+
+    def ours(loc: Tensor, rho: Tensor) -> tuple[Tensor, Tensor]:
+        q = tr.Independent(tr.Normal(loc, tr.Softplus(rho), False), len(shape), False)
+        return q.rsample(), tr.kl_divergence(q, prior)
+
+    def in_torch(loc: Tensor, rho: Tensor) -> tuple[Tensor, Tensor]:
+        # By hand, which is faster than torch.distributions with a standard prior.
+        scale = torch.nn.functional.softplus(rho)
+        terms = 0.5 * (scale.square() + loc.square() - 1) - scale.log()
+        return torch.addcmul(loc, scale, torch.randn_like(loc)), terms.sum()
+
+    def in_jax(key: Any, loc: Any, rho: Any) -> tuple[Any, Any]:
+        from jax import nn, numpy, random
+
+        scale = nn.softplus(rho)
+        terms = 0.5 * (scale * scale + loc * loc - 1) - numpy.log(scale)
+        return loc + scale * random.normal(key, shape), terms.sum()
+
+    peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=True)
+    limit = philox_bits(math.prod(shape))
+    return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
+
+
 WORKLOADS = [
     Workload(kl, floor=1.5, target=2.5),
     Workload(categorical_kl, floor=1.5, target=2.5),
     Workload(squashed, floor=2.5, target=5),
+    Workload(bayes_layer, floor=3, target=5),
 ]
