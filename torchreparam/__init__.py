@@ -8,6 +8,7 @@ from torchreparam._runtime._backend import backend, use_backend
 from torchreparam.distributions import (
     Categorical,
     Independent,
+    Laplace,
     LogNormal,
     Multinomial,
     Normal,
@@ -20,6 +21,7 @@ __all__ = [
     "Categorical",
     "Exp",
     "Independent",
+    "Laplace",
     "LogNormal",
     "Multinomial",
     "Normal",

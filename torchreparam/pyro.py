@@ -24,7 +24,15 @@ except ModuleNotFoundError as error:
         "torchreparam.pyro needs Pyro: pip install pyro-ppl", name="pyro"
     ) from None
 
-__all__ = ["Categorical", "Independent", "LogNormal", "Multinomial", "Normal", "TanhNormal"]
+__all__ = [
+    "Categorical",
+    "Independent",
+    "Laplace",
+    "LogNormal",
+    "Multinomial",
+    "Normal",
+    "TanhNormal",
+]
 
 
 class _Events:
@@ -46,6 +54,10 @@ class TanhNormal(_Events, _tr.TanhNormal, _Mixin):
 
 class LogNormal(_Events, _tr.LogNormal, _pyro.LogNormal):
     """`torchreparam.LogNormal`, as a Pyro distribution."""
+
+
+class Laplace(_Events, _tr.Laplace, _pyro.Laplace):
+    """`torchreparam.Laplace`, as a Pyro distribution."""
 
 
 class Categorical(_Events, _tr.Categorical, _pyro.Categorical):

@@ -1,6 +1,7 @@
 // The list of elementwise ops. Every loop and every binding is generated from it.
 #pragma once
 
+#include "math/families/laplace.h"
 #include "math/families/log_normal.h"
 #include "math/families/normal.h"
 #include "math/families/tanh_normal.h"
@@ -11,7 +12,7 @@ namespace torchreparam::math {
 template <class... First, class... Second>
 List<First..., Second...> operator+(List<First...>, List<Second...>);
 
-using Ops = decltype(NormalOps{} + TanhNormalOps{} + LogNormalOps{});
+using Ops = decltype(NormalOps{} + TanhNormalOps{} + LogNormalOps{} + LaplaceOps{});
 
 template <Noise kKind>
 struct Draw {

@@ -143,6 +143,13 @@ FAMILIES = [
         wider={"log_prob": "rs", "entropy": "rs", "kl": "rs"},
         knows_its_draws=True,
     ),
+    Family(
+        tr.Laplace,
+        td.Laplace,
+        stats.laplace,
+        lambda v, loc, scale: loc - scale * v.sign() * v.abs().log(),
+        noises.SIGNED_UNIFORM,
+    ),
 ]
 
 

@@ -13,6 +13,7 @@ from torch import distributions as _torch
 from torchreparam._frame.kl import kl_divergence
 from torchreparam.distributions._categorical import Categorical
 from torchreparam.distributions._independent import Independent
+from torchreparam.distributions._laplace import Laplace
 from torchreparam.distributions._log_normal import LogNormal
 from torchreparam.distributions._multinomial import Multinomial
 from torchreparam.distributions._normal import Normal
@@ -24,6 +25,7 @@ if _TYPE_CHECKING:  # which keeps the first meaning of a name
 __all__ = [
     "Categorical",
     "Independent",
+    "Laplace",
     "LogNormal",
     "Multinomial",
     "Normal",
