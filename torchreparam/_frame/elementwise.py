@@ -20,6 +20,7 @@ from torchreparam._frame.family import EMPTY
 from torchreparam._frame.noise import Noise, chosen_noise, has_derivative
 from torchreparam._frame.parameters import Forms, Parameters
 from torchreparam._frame.protocol import draw_then_score, overrides
+from torchreparam._frame.sampling import Sampling
 from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.devices import together
 from torchreparam._ops.engine.dispatch import kernels_for
@@ -37,7 +38,7 @@ from torchreparam._runtime._torch_private import has_saved_tensor_hooks
 Arguments = tuple[Sequence[Tensor], Forms, torch.Size, torch.dtype]
 
 
-class Elementwise(Parameters):
+class Elementwise(Sampling[Tensor], Parameters):
     """The private methods take the number of event dimensions to sum inside the kernel."""
 
     #: torch's `sample` has the dtype of the first parameter, whatever the others have.
@@ -45,68 +46,33 @@ class Elementwise(Parameters):
     #: A Joint gives the kernels a member of torch's own class too.
     _draws_for_namesake: ClassVar[bool] = False
 
-    def sample(
-        self,
-        sample_shape: Sequence[int] = EMPTY,
-        *,
-        generator: torch.Generator | None = None,
-        noise: Noise = None,
-    ) -> Tensor:
-        """A draw that carries no gradient."""
-        with torch.no_grad():
-            return self._draw(self._ops.rsample, sample_shape, generator, noise, 0, True)[0]
-
-    def rsample(
-        self,
-        sample_shape: Sequence[int] = EMPTY,
-        *,
-        generator: torch.Generator | None = None,
-        noise: Noise = None,
-    ) -> Tensor:
-        """A draw through which the gradient reaches the parameters.
-
-        Where the noise is Normal, `noise` may be its values, `"antithetic"` or `"sobol"`.
-        """
-        return self._draw(self._ops.rsample, sample_shape, generator, noise, 0, False)[0]
-
-    def sample_and_log_prob(
-        self,
-        sample_shape: Sequence[int] = EMPTY,
-        *,
-        generator: torch.Generator | None = None,
-        noise: Noise = None,
-    ) -> tuple[Tensor, Tensor]:
-        """A constant draw, and its log-prob, which carries the score-function gradient."""
-        op = self._fused_op("sample", False)
-        if op is None:
-            return draw_then_score(self, "sample", sample_shape, generator, noise)
-        value, log_prob = self._draw(op, sample_shape, generator, noise, 0, True)
-        return value, log_prob
-
-    def rsample_and_log_prob(
-        self,
-        sample_shape: Sequence[int] = EMPTY,
-        *,
-        generator: torch.Generator | None = None,
-        path_only: bool = False,
-        noise: Noise = None,
-    ) -> tuple[Tensor, Tensor]:
-        """`rsample` and its log-prob, which comes from the noise and not from the rounded draw.
-
-        With `path_only`, the parameters inside the log-prob are constants, and the gradient reaches
-        them through the draw alone (Roeder, Wu and Duvenaud 2017). The values are the same.
-        """
-        op = self._fused_op("rsample", path_only)
-        if op is None:
-            return draw_then_score(self, "rsample", sample_shape, generator, noise, path_only)
-        value, log_prob = self._draw(op, sample_shape, generator, noise, 0, False)
-        return value, log_prob
-
     def log_prob(self, value: Tensor) -> Tensor:
         return self._log_prob(value, 0)
 
     def entropy(self) -> Tensor:
         return super().entropy() if self._ops.entropy is None else self._entropy(0)
+
+    def _drawn(
+        self, method: str, shape: Sequence[int], generator: torch.Generator | None, noise: Noise
+    ) -> Tensor:
+        if method == "rsample":
+            return self._draw(self._ops.rsample, shape, generator, noise, 0, False)[0]
+        with torch.no_grad():
+            return self._draw(self._ops.rsample, shape, generator, noise, 0, True)[0]
+
+    def _drawn_and_scored(
+        self,
+        method: str,
+        shape: Sequence[int],
+        generator: torch.Generator | None,
+        noise: Noise,
+        path_only: bool,
+    ) -> tuple[Tensor, Tensor]:
+        op = self._fused_op(method, path_only)
+        if op is None:
+            return draw_then_score(self, method, shape, generator, noise, path_only)
+        value, log_prob = self._draw(op, shape, generator, noise, 0, method == "sample")
+        return value, log_prob
 
     def _fused_op(self, method: str, path_only: bool) -> Op | None:
         """The op that draws and scores at once, if one may stand for the two calls."""
@@ -127,7 +93,10 @@ class Elementwise(Parameters):
         remembers = self._maker is not None and own_draws.can_remember(*arguments)
         randomness = None
         if noise is not None:
-            self._check_takes_noise()
+            if self._ops.noise != NORMAL:
+                raise TypeError(
+                    f"{type(self).__name__} takes no noise=, as it does not draw from Normal noise"
+                )
             working = working_dtype(dtype, arguments)
             (randomness,) = chosen_noise(
                 noise, torch.Size(sample_shape), [self._shape()], working, arguments, generator
@@ -152,13 +121,6 @@ class Elementwise(Parameters):
         if remembers and randomness is not None:
             own_draws.remember(outputs[0], self._maker, randomness, forms, arguments)
         return outputs
-
-    @classmethod
-    def _check_takes_noise(cls) -> None:
-        if cls._ops.noise != NORMAL:
-            raise TypeError(
-                f"{cls.__name__} takes no noise=, as it does not draw from Normal noise"
-            )
 
     def _to_draw(self, sample_shape: Sequence[int], is_constant: bool) -> Arguments:
         tensors, forms = self._held()
@@ -248,19 +210,13 @@ class Elementwise(Parameters):
             super()._validate_sample(value)
 
     def _log_prob(self, value: Tensor, event_dims: int) -> Tensor:
-        if self._maker is None or not self._may_be_own(value):
-            return self._ops.log_prob(*self._to_score(value), event_dims)[0]
-        own = self._own_log_prob(value, event_dims)
-        if own is None:
-            return self._log_prob_of_value(value, event_dims)
-        log_prob, is_right = own
+        is_unknown = self._maker is None or not self._may_be_own(value)
+        own = None if is_unknown else self._own_log_prob(value, event_dims)
         # A branch would wait for a GPU, and a checkpoint's rerun might take the other one.
-        if value.is_cpu and not has_saved_tensor_hooks() and is_right:
-            return log_prob
-        return torch.where(is_right, log_prob, self._log_prob_of_value(value, event_dims))
-
-    def _log_prob_of_value(self, value: Tensor, event_dims: int) -> Tensor:
-        return self._ops.log_prob(*self._to_score(value), event_dims)[0]
+        if own is not None and value.is_cpu and not has_saved_tensor_hooks() and own[1]:
+            return own[0]
+        (by_value,) = self._ops.log_prob(*self._to_score(value), event_dims)
+        return by_value if own is None else torch.where(own[1], own[0], by_value)
 
     def _to_score(self, value: Tensor) -> Arguments:
         if self._validate_args:
@@ -301,8 +257,12 @@ class Elementwise(Parameters):
         """The op that gives a draw and its log-prob again, and that op's arguments."""
         if not has_derivative(draw):
             return self._ops.sample_and_log_prob, arguments
-        # A gradient of the draw's own would cost a half-precision parameter its digits.
-        if any(each.itemsize < 4 for each in (draw, *arguments) if each.requires_grad):
+        # A gradient of the draw's own would cost a coarse parameter its digits.
+        if any(
+            each.itemsize < max(draw.itemsize, 4)
+            for each in (draw, *arguments)
+            if each.requires_grad
+        ):
             return self._ops.rsample_and_log_prob, arguments
         return self._ops.own_log_prob, (*arguments, draw)
 
@@ -311,9 +271,8 @@ class Elementwise(Parameters):
         (tensors, forms), places = self._held(), self._ops.entropy_places
         dtype = result_dtype(*[(tensors[index].dtype, True) for index in places])
         arguments = [floating(self._names[index], tensors[index], dtype) for index in places]
-        return op(arguments, [forms[index] for index in places], self._shape(), dtype, event_dims)[
-            0
-        ]
+        own_forms = [forms[index] for index in places]
+        return op(arguments, own_forms, self._shape(), dtype, event_dims)[0]
 
     @classmethod
     def _check_kl(cls, p: Sequence[Tensor], q: Sequence[Tensor]) -> None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from torchreparam._ops.engine.devices import together
 from torchreparam._ops.engine.distributed import agreed, is_distributed
 from torchreparam._ops.engine.gates import is_tracked
 from torchreparam._ops.engine.generator import check_generator
-from torchreparam._ops.engine.noise import drawn_noise
+from torchreparam._ops.engine.noise import drawn_noise, leader
 
 Noise = Tensor | str | None
 
@@ -61,12 +60,6 @@ def has_derivative(noise: Noise) -> bool:
     if torch.compiler.is_compiling():
         return noise.requires_grad
     return is_tracked(noise) or forward_ad.unpack_dual(noise).tangent is not None
-
-
-def leader(parameters: Sequence[Tensor]) -> Any:
-    """The parameter whose mesh or device the noise takes, as in `drawn_noise`."""
-    placed = next((each for each in parameters if not each.is_cpu), parameters[0])
-    return next((each for each in parameters if is_distributed(each)), placed)
 
 
 def _given(noise: Tensor, shape: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:

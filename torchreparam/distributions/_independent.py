@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from torchreparam._frame.elementwise import fuses
-from torchreparam._frame.family import EMPTY
 from torchreparam._frame.kl import FAMILY_OF, divergence, fused_kl, register
 from torchreparam._frame.lacking import Lacking, advising
 from torchreparam._frame.noise import Noise
@@ -20,6 +19,7 @@ from torchreparam._frame.protocol import (
     overrides,
     sum_events,
 )
+from torchreparam._frame.sampling import Sampling
 
 _TorchIndependent = torch.distributions.Independent
 
@@ -28,7 +28,7 @@ def _of_base(name: str) -> Any:
     return property(lambda self: advising(self.base_dist, name, getattr, self.base_dist, name))
 
 
-class Independent(_TorchIndependent, Lacking):
+class Independent(Sampling[Tensor], _TorchIndependent, Lacking):
     """A drop-in for `torch.distributions.Independent`.
 
     Over an elementwise family of ours, log-probs, entropies and KLs are summed inside the kernel,
@@ -73,46 +73,6 @@ class Independent(_TorchIndependent, Lacking):
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Independent":
         return super().expand(batch_shape, blank(self, Independent, _instance))
 
-    def sample(
-        self,
-        sample_shape: Sequence[int] = EMPTY,
-        *,
-        generator: torch.Generator | None = None,
-        noise: Noise = None,
-    ) -> Tensor:
-        return draw(self.base_dist, "sample", sample_shape, generator, noise)
-
-    def rsample(
-        self,
-        sample_shape: Sequence[int] = EMPTY,
-        *,
-        generator: torch.Generator | None = None,
-        noise: Noise = None,
-    ) -> Tensor:
-        base = self.base_dist
-        return advising(base, "rsample", draw, base, "rsample", sample_shape, generator, noise)
-
-    def sample_and_log_prob(
-        self,
-        sample_shape: Sequence[int] = EMPTY,
-        *,
-        generator: torch.Generator | None = None,
-        noise: Noise = None,
-    ) -> tuple[Tensor, Tensor]:
-        """A constant draw, and its log-prob, which carries the score-function gradient."""
-        return self._draw_and_score("sample", sample_shape, generator, noise, False)
-
-    def rsample_and_log_prob(
-        self,
-        sample_shape: Sequence[int] = EMPTY,
-        *,
-        generator: torch.Generator | None = None,
-        path_only: bool = False,
-        noise: Noise = None,
-    ) -> tuple[Tensor, Tensor]:
-        """`rsample` and its log-prob. `path_only` is as for `Normal`."""
-        return self._draw_and_score("rsample", sample_shape, generator, noise, path_only)
-
     def log_prob(self, value: Tensor) -> Tensor:
         base, dims = unwrapped(self, "log_prob")
         if fuses(base, "log_prob"):
@@ -125,7 +85,13 @@ class Independent(_TorchIndependent, Lacking):
             return base._entropy(dims)
         return sum_events(advising(base, "entropy", base.entropy), dims)
 
-    def _draw_and_score(
+    def _drawn(
+        self, method: str, shape: Sequence[int], generator: torch.Generator | None, noise: Noise
+    ) -> Tensor:
+        base = self.base_dist
+        return advising(base, method, draw, base, method, shape, generator, noise)
+
+    def _drawn_and_scored(
         self,
         method: str,
         sample_shape: Sequence[int],
@@ -163,8 +129,8 @@ def independent_kl(p: _TorchIndependent, q: _TorchIndependent) -> Tensor:
         raise NotImplementedError(
             f"p and q must sum as many event dimensions, but they sum {dims} and {q_dims}"
         )
-    family = FAMILY_OF.get(type(p_base))
-    if family is not None and family is FAMILY_OF.get(type(q_base)):
+    family: Any = FAMILY_OF.get(type(p_base))
+    if family is not None and family is FAMILY_OF.get(type(q_base)) and family._ops.kl:
         return fused_kl(family, p_base, q_base, dims)
     return sum_events(divergence(p_base, q_base), dims)
 

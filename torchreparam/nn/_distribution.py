@@ -12,12 +12,12 @@ from torch import distributions as td
 from torch.distributions import constraints
 
 from torchreparam._frame.arguments import FLOATS
-from torchreparam._frame.family import EMPTY
 from torchreparam._frame.forms import Formed, applied, describe, formed
 from torchreparam._frame.lacking import advising
 from torchreparam._frame.noise import Noise
 from torchreparam._frame.own_draws import made_for
 from torchreparam._frame.protocol import draw, draw_and_score, draw_then_score, overrides
+from torchreparam._frame.sampling import Sampling
 from torchreparam._ops.engine.forms import LOG, Form
 from torchreparam._ops.engine.saving import gradients_are_off
 from torchreparam.nn import _arguments, _forms
@@ -26,7 +26,7 @@ from torchreparam.nn._snapshot import can_look_inside, snapshot, would_copy
 from torchreparam.nn._stored import CALLED, FIXED, GIVEN, LEARNED, PASSED, Stored
 
 
-class Distribution(Stored):
+class Distribution(Sampling[Tensor], Stored):
     """Owns the parameters of a `torch.distributions` family, or one of ours.
 
     `module()` is the distribution at the current parameter values, and its methods and properties
@@ -51,7 +51,6 @@ class Distribution(Stored):
 
     #: Whether each use validates, and keeps a learned positive value far from 0 and from infinity.
     _is_guarded = True
-    _forms: dict[str, Form] = {}
 
     def __init__(self, family: type, *, fixed: Iterable[str] = (), **params: Any) -> None:
         super().__init__()
@@ -131,43 +130,6 @@ class Distribution(Stored):
             return made_for(self, family(**arguments, **options))
         with torch.enable_grad():
             return made_for(self, family(**arguments, **options))
-
-    def sample(
-        self,
-        sample_shape: Sequence[int] = EMPTY,
-        *,
-        generator: torch.Generator | None = None,
-        noise: Noise = None,
-    ) -> Tensor:
-        return self._draw("sample", sample_shape, generator, noise)
-
-    def rsample(
-        self,
-        sample_shape: Sequence[int] = EMPTY,
-        *,
-        generator: torch.Generator | None = None,
-        noise: Noise = None,
-    ) -> Tensor:
-        return self._draw("rsample", sample_shape, generator, noise)
-
-    def sample_and_log_prob(
-        self,
-        sample_shape: Sequence[int] = EMPTY,
-        *,
-        generator: torch.Generator | None = None,
-        noise: Noise = None,
-    ) -> tuple[Tensor, Tensor]:
-        return self._draw_and_score("sample", sample_shape, generator, noise, False)
-
-    def rsample_and_log_prob(
-        self,
-        sample_shape: Sequence[int] = EMPTY,
-        *,
-        generator: torch.Generator | None = None,
-        path_only: bool = False,
-        noise: Noise = None,
-    ) -> tuple[Tensor, Tensor]:
-        return self._draw_and_score("rsample", sample_shape, generator, noise, path_only)
 
     def log_prob(self, value: Tensor) -> Tensor:
         distribution = live(self)
@@ -317,13 +279,13 @@ class Distribution(Stored):
         is_kept = isinstance(result, td.Distribution) and gradients_are_off()  # as from `expand`
         return snapshot(result) if is_kept else result
 
-    def _draw(
+    def _drawn(
         self, method: str, shape: Sequence[int], generator: torch.Generator | None, noise: Noise
     ) -> Tensor:
         distribution = live(self)
         return advising(distribution, method, draw, distribution, method, shape, generator, noise)
 
-    def _draw_and_score(
+    def _drawn_and_scored(
         self,
         method: str,
         shape: Sequence[int],

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch import distributions as td
 
 from torchreparam._frame.arguments import as_shape
-from torchreparam._frame.family import EMPTY
 from torchreparam._frame.noise import Noise
 from torchreparam._frame.own_draws import is_remembered
 from torchreparam._frame.pickling import check_format
 from torchreparam._frame.protocol import distribution_of
+from torchreparam._frame.sampling import Sampling
 from torchreparam._ops.engine.saving import gradients_are_off
 from torchreparam.nn import _joint_methods
 from torchreparam.nn._distribution import Distribution
@@ -25,7 +25,17 @@ Values = list[Tensor] | dict[Any, Tensor]
 _FORMAT = 1
 
 
-class Joint(torch.nn.Module):
+def _of_members(name: str) -> Any:
+    def get(joint: "Joint") -> Values:
+        members = joint._distributions().items()
+        return joint._contained(
+            {key: using(key, each, name, getattr, each, name) for key, each in members}
+        )
+
+    return property(get)
+
+
+class Joint(Sampling[Values], torch.nn.Module):
     """A list or a dict of independent modules and distributions, as one distribution.
 
     Values come and go in the same kind of container, each of shape `sample_shape` plus its
@@ -40,6 +50,7 @@ class Joint(torch.nn.Module):
     """
 
     _version = _FORMAT  # recorded in a state_dict's metadata
+    mean, mode, stddev, variance = map(_of_members, ("mean", "mode", "stddev", "variance"))
 
     def __init__(self, members: Sequence[Any] | Mapping[Any, Any]) -> None:
         super().__init__()
@@ -90,70 +101,8 @@ class Joint(torch.nn.Module):
         return self.members._modules[entry] if type(entry) is str else entry
 
     @property
-    def mean(self) -> Values:
-        return self._property("mean")
-
-    @property
-    def mode(self) -> Values:
-        return self._property("mode")
-
-    @property
-    def stddev(self) -> Values:
-        return self._property("stddev")
-
-    @property
-    def variance(self) -> Values:
-        return self._property("variance")
-
-    @property
     def has_rsample(self) -> bool:
         return all(each.has_rsample for each in self._distributions().values())
-
-    def sample(
-        self,
-        sample_shape: Sequence[int] = EMPTY,
-        *,
-        generator: torch.Generator | None = None,
-        noise: str | None = None,
-    ) -> Values:
-        with torch.no_grad():
-            values, _ = self._draw("sample", False, sample_shape, generator, noise, False)
-        # no_grad does not stop a forward-mode tangent. A draw that is remembered has been detached.
-        return self._contained(
-            {key: each if is_remembered(each) else each.detach() for key, each in values.items()}
-        )
-
-    def rsample(
-        self,
-        sample_shape: Sequence[int] = EMPTY,
-        *,
-        generator: torch.Generator | None = None,
-        noise: str | None = None,
-    ) -> Values:
-        return self._contained(
-            self._draw("rsample", False, sample_shape, generator, noise, False)[0]
-        )
-
-    def sample_and_log_prob(
-        self,
-        sample_shape: Sequence[int] = EMPTY,
-        *,
-        generator: torch.Generator | None = None,
-        noise: str | None = None,
-    ) -> tuple[Values, Tensor]:
-        values, terms = self._draw("sample", True, sample_shape, generator, noise, False)
-        return self._contained(values), add_up(terms)
-
-    def rsample_and_log_prob(
-        self,
-        sample_shape: Sequence[int] = EMPTY,
-        *,
-        generator: torch.Generator | None = None,
-        path_only: bool = False,
-        noise: str | None = None,
-    ) -> tuple[Values, Tensor]:
-        values, terms = self._draw("rsample", True, sample_shape, generator, noise, path_only)
-        return self._contained(values), add_up(terms)
 
     def log_prob(self, value: Values) -> Tensor:
         """The total over the members, of shape `sample_shape`."""
@@ -206,12 +155,6 @@ class Joint(torch.nn.Module):
     def _distributions(self) -> dict[Any, Any]:
         return {key: distribution_of(key, each) for key, each in self._by_key().items()}
 
-    def _property(self, name: str) -> Values:
-        members = self._distributions().items()
-        return self._contained(
-            {key: using(key, each, name, getattr, each, name) for key, each in members}
-        )
-
     def _contained(self, by_key: Mapping[Any, Any]) -> Any:
         if self._is_dict:
             return {key: by_key[key] for key in self._entries}
@@ -234,19 +177,30 @@ class Joint(torch.nn.Module):
             )
         return given
 
-    def _draw(
+    def _drawn(
+        self, method: str, shape: Sequence[int], generator: torch.Generator | None, noise: Noise
+    ) -> Values:
+        arguments = method, False, as_shape("sample_shape", shape), generator, noise, False
+        if method == "rsample":
+            return self._contained(_joint_methods.drawn(self._current(), *arguments)[0])
+        with torch.no_grad():
+            values, _ = _joint_methods.drawn(self._current(), *arguments)
+        # no_grad does not stop a forward-mode tangent. A draw that is remembered has been detached.
+        return self._contained(
+            {key: each if is_remembered(each) else each.detach() for key, each in values.items()}
+        )
+
+    def _drawn_and_scored(
         self,
         method: str,
-        scored: bool,
-        sample_shape: Sequence[int],
+        shape: Sequence[int],
         generator: torch.Generator | None,
         noise: Noise,
         path_only: bool,
-    ) -> tuple[dict[Any, Tensor], list[Tensor]]:
-        sample_shape = as_shape("sample_shape", sample_shape)
-        return _joint_methods.drawn(
-            self._current(), method, scored, sample_shape, generator, noise, path_only
-        )
+    ) -> tuple[Values, Tensor]:
+        arguments = method, True, as_shape("sample_shape", shape), generator, noise, path_only
+        values, terms = _joint_methods.drawn(self._current(), *arguments)
+        return self._contained(values), add_up(terms)
 
 
 refuse_in_torch(Distribution, Joint)

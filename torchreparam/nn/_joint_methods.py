@@ -11,13 +11,13 @@ from torch import distributions as td
 from torchreparam._frame import own_draws
 from torchreparam._frame.elementwise import Elementwise
 from torchreparam._frame.lacking import lacks
-from torchreparam._frame.noise import Noise, chosen_noise, leader
+from torchreparam._frame.noise import Noise, chosen_noise
 from torchreparam._frame.protocol import distribution_of, draw, draw_and_score, sum_events
 from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.elementwise import working_dtype
-from torchreparam._ops.engine.noise import NORMAL
+from torchreparam._ops.engine.noise import NORMAL, leader
 from torchreparam.distributions._independent import unwrapped
-from torchreparam.nn._members import Kind, add_up, as_distribution, batches, naming, shape_of, using
+from torchreparam.nn._members import Kind, Parts, add_up, as_distribution, naming, shape_of, using
 
 
 def drawn(
@@ -35,11 +35,12 @@ def drawn(
         return family._ops.drawing(method, path_only) if scored else family._ops.rsample
 
     randomness = {} if noise is None else _noises(members, noise, sample_shape, generator)
-    values, terms, together = {}, [], {}
+    groups: dict[Kind, dict[Any, Parts]] = {}
+    values, terms = {}, []
     for key, member in members.items():
         op = type(member) is tuple and op_of(member[0][0])
         if op:
-            together[key] = member
+            groups.setdefault(member[0], {})[key] = member
             (family, dtype, _), tensors, forms, shape, _ = member
             if method == "sample":
                 family._check_for_sample(tensors, forms, key)
@@ -58,27 +59,16 @@ def drawn(
         else:
             values[key] = using(key, member, method, draw, *arguments)
     totals = []
-    for batch in batches(together):
-        given = [randomness[key] for key in batch.keys] if batch.keys[0] in randomness else []
-        calls = [
-            (forms, (*sample_shape, *shape), len(shape))
-            for forms, shape in zip(batch.forms, batch.shapes, strict=True)
-        ]
-        outputs = op_of(batch.family).over(
-            [*chain(*batch.tensors)], calls, batch.dtype, generator, given
-        )
-        values.update(zip(batch.keys, outputs, strict=False))
+    for (family, dtype, _), group in groups.items():
+        given = [randomness[key] for key in group if key in randomness]
+        calls = [(each[2], (*sample_shape, *each[3]), len(each[3])) for each in group.values()]
+        flat = [tensor for each in group.values() for tensor in each[1]]
+        outputs = op_of(family).over(flat, calls, dtype, generator, given)
+        values.update(zip(group, outputs, strict=False))
         totals += outputs[len(calls) :]
-        if batch.family._ops.own_log_prob is not None:
-            for at, tensors in enumerate(batch.tensors):
-                if own_draws.can_remember(*tensors):
-                    own_draws.remember(
-                        outputs[at],
-                        batch.distributions[at]._maker,
-                        given[at],
-                        batch.forms[at],
-                        tensors,
-                    )
+        for key, (_, tensors, forms, _, built) in group.items() if family._ops.own_log_prob else ():
+            if own_draws.can_remember(*tensors):
+                own_draws.remember(values[key], built._maker, randomness[key], forms, tensors)
     return values, totals + terms
 
 
@@ -98,16 +88,16 @@ def log_prob(members: Mapping[Any, Any], values: Any) -> Tensor:
                 f"value of member {key!r} must have shape {(*sample_shape, *shape)}, the "
                 f"sample shape then the member's own, but has {tuple(value.shape)}"
             )
-        kind, tensors, forms, _, built = member if is_parts else (None,) * 5
         if (
             not is_parts
-            or value.dtype != kind[1]
-            or (built is not None and _may_be_own(built, value))
+            or value.dtype != member[0][1]
+            or (member[4] is not None and _may_be_own(member[4], value))
         ):
             member = as_distribution(member)
             found = using(key, member, "log_prob", member.log_prob, value)
             terms.append(sum_events(found, found.dim() - len(sample_shape)))
             continue
+        kind, tensors, forms, _, built = member
         arguments, calls, unchecked = groups.get(kind) or groups.setdefault(kind, ([], [], {}))
         if built is not None and kind[0]._to_score is not Elementwise._to_score:
             value, *tensors = naming(key, built._to_score, value)[0]
@@ -124,22 +114,21 @@ def log_prob(members: Mapping[Any, Any], values: Any) -> Tensor:
 
 
 def entropy(members: Mapping[Any, Any]) -> Tensor:
-    terms, together = [], {}
+    groups: dict[Kind, tuple[list[Tensor], list[Any]]] = {}
+    terms = []
     for key, member in members.items():
         if type(member) is tuple and member[0][0]._ops.entropy is not None:
-            together[key] = member
+            kind, tensors, forms, shape, _ = member
+            (arguments, calls), places = (
+                groups.setdefault(kind, ([], [])),
+                kind[0]._ops.entropy_places,
+            )
+            arguments += [tensors[at] for at in places]
+            calls.append(([forms[at] for at in places], shape, len(shape)))
         else:
             member = as_distribution(member)
             terms.append(using(key, member, "entropy", member.entropy).sum())
-    totals = []
-    for batch in batches(together):
-        places = batch.family._ops.entropy_places
-        arguments = [tensors[at] for tensors in batch.tensors for at in places]
-        calls = [
-            ([forms[at] for at in places], shape, len(shape))
-            for forms, shape in zip(batch.forms, batch.shapes, strict=True)
-        ]
-        totals += batch.family._ops.entropy.over(arguments, calls, batch.dtype)
+    totals = [kind[0]._ops.entropy.over(*group, kind[1])[0] for kind, group in groups.items()]
     return add_up(totals + terms)
 
 

@@ -1,7 +1,7 @@
-"""A Joint's members at their current values, in batches that one call of an op can serve."""
+"""A Joint's members at their current values, in the parts that an op takes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,18 +35,6 @@ Kind = tuple[Any, torch.dtype, Any]
 Parts = tuple[Kind, Sequence[Tensor], Forms, torch.Size, Any]
 
 
-class Batch(NamedTuple):
-    """Each field after the first two has an entry for each member."""
-
-    family: Any
-    dtype: torch.dtype
-    keys: Sequence[Any]
-    tensors: Sequence[Sequence[Tensor]]
-    forms: Sequence[Forms]
-    shapes: Sequence[torch.Size]
-    distributions: Sequence[Any]
-
-
 def current(members: Mapping[Any, Any], for_kl: bool = False) -> dict[Any, Any]:
     """Each member's `Parts` if the kernels can take it among others, or else its distribution."""
     is_eager = not is_recorded()
@@ -55,18 +43,6 @@ def current(members: Mapping[Any, Any], for_kl: bool = False) -> dict[Any, Any]:
         or _built(key, member, for_kl)
         for key, member in members.items()
     }
-
-
-def batches(members: Mapping[Any, Any]) -> list[Batch]:
-    """Of those that are `Parts`."""
-    keys: dict[Kind, list[Any]] = {}
-    for key, member in members.items():
-        if type(member) is tuple:
-            keys.setdefault(member[0], []).append(key)
-    return [
-        Batch(family, dtype, own, *[*zip(*[members[key] for key in own], strict=True)][1:])
-        for (family, dtype, _), own in keys.items()
-    ]
 
 
 def shape_of(member: Any) -> torch.Size:
@@ -96,9 +72,9 @@ def _stored_parts(module: Distribution) -> Parts | None:
         each = learned[name] if name in learned else module._raw(name)
         if not tensors:
             shape, dtype, place = each.shape, each.dtype, each.is_cpu or each.device
-        elif each.dtype is not dtype or (each.is_cpu or each.device) != place:
-            return None
-        elif each.shape != shape and each.dim():
+        elif (each.dtype, each.is_cpu or each.device) != (dtype, place) or (
+            each.shape != shape and each.dim()
+        ):
             return None
         tensors.append(each)
     forms = by_dtype.get(dtype)

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from torchreparam._frame.pickling import check_format
+from torchreparam._ops.engine.forms import Form
 from torchreparam.nn import _masks
 from torchreparam.nn._arguments import raw_value
 from torchreparam.nn._domains import (
@@ -43,6 +44,8 @@ class Stored(torch.nn.Module):
     """Keeps in `raw` a learned value as an unconstrained parameter, and a fixed one as a buffer."""
 
     _version = _FORMAT  # recorded in a state_dict's metadata
+
+    _forms: dict[str, Form] = {}
 
     def __init__(self) -> None:
         super().__init__()
@@ -121,6 +124,8 @@ class Stored(torch.nn.Module):
             flag, saved = state_dict.pop(key + _FLAG, None), state_dict.get(key)
             if not isinstance(saved, Tensor):
                 continue  # torch reports it.
+            if flag is not None and name in self._forms:
+                raise RuntimeError(f"{key} was saved with no form, but this module has one for it")
             if _was_learned(name, flag, local_metadata) == (not is_learned):
                 saved = saved.detach()
                 saved = raw_value(name, saved, domain) if is_learned else constrain(domain, saved)

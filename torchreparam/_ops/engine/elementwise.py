@@ -53,7 +53,7 @@ class Op:
         self.noise, self.summed, self.sequel, self.unformed = noise, summed, sequel, unformed
         self._are_positive = [domain.is_positive for domain in domains.values()]
         self._takes_dtype = formula.__code__.co_kwonlyargcount > 0
-        FORMULAS[name] = self._alone
+        FORMULAS[name] = partial(self.plain, is_alone=True)  # a sequel has a node of its own
         OPS.append(self)
 
     def __call__(
@@ -73,14 +73,9 @@ class Op:
         """
         if generator is not None:
             check_generator(generator)
-        if randomness is None:
-            kernels = kernels_for(*arguments, dims=len(shape))
-        else:
-            kernels = (
-                None
-                if randomness.requires_grad
-                else kernels_for(*arguments, randomness, dims=len(shape))
-            )
+        given = arguments if randomness is None else (*arguments, randomness)
+        is_learned = randomness is not None and randomness.requires_grad
+        kernels = None if is_learned else kernels_for(*given, dims=len(shape))
         if kernels is not None:
             source = generator if randomness is None else [randomness]
             return getattr(kernels, self.name)(arguments, forms, shape, dtype, event_dims, source)
@@ -170,25 +165,9 @@ class Op:
         noise: Tensor | None,
         *arguments: Tensor,
         for_total: bool = False,
+        is_alone: bool = False,
     ) -> list[Tensor]:
         """The op in plain torch. For a total, the summed output is left in the working dtype."""
-        constants = forms, shape, dtype, event_dims, noise
-        outputs = self._alone(*constants, *arguments, for_total=for_total)
-        if self.sequel is not None:
-            (zero,) = self.sequel._alone(*constants, *arguments, outputs[0], for_total=for_total)
-            outputs[-1] = outputs[-1] + zero
-        return outputs
-
-    def _alone(
-        self,
-        forms: Forms,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        event_dims: int,
-        noise: Tensor | None,
-        *arguments: Tensor,
-        for_total: bool = False,
-    ) -> list[Tensor]:
         working = working_dtype(dtype, arguments)
         inputs: list[Tensor | Positive] = [] if noise is None else [noise]
         for position, argument in enumerate(together(arguments)):
@@ -211,4 +190,8 @@ class Op:
                     density_dtype(dtype, output) if position == self.summed else dtype
                 )
             outputs.append(output)
+        if self.sequel is not None and not is_alone:
+            given = forms, shape, dtype, event_dims, noise
+            (zero,) = self.sequel.plain(*given, *arguments, outputs[0], for_total=for_total)
+            outputs[-1] = outputs[-1] + zero
         return outputs

@@ -22,11 +22,10 @@ def drawn_noise(
     kind: int = NORMAL,
 ) -> list[Tensor]:
     """Noise of each shape in `dtype`, float32 or float64, for a draw from these parameters."""
-    spread_out: Any = next((each for each in parameters if is_distributed(each)), None)
-    if spread_out is not None:
-        noises = drawn_noise(shapes, dtype, [spread_out.to_local()], generator, kind)
-        return [agreed(noise, spread_out) for noise in noises]
-    like = next((each for each in parameters if not each.is_cpu), parameters[0])
+    like = leader(parameters)
+    if is_distributed(like):
+        noises = drawn_noise(shapes, dtype, [like.to_local()], generator, kind)
+        return [agreed(noise, like) for noise in noises]
     key = key_for(like, generator)
     if key is not None:
         # As in the kernels, each shape's position is added to the last word of the one key.
@@ -42,6 +41,12 @@ def drawn_noise(
         draw(shape, dtype=drawn, device=like.device, **source(generator)).to(dtype)
         for shape in shapes
     ]
+
+
+def leader(parameters: Sequence[Tensor]) -> Any:
+    """The parameter whose mesh or device the noise takes."""
+    placed = next((each for each in parameters if not each.is_cpu), parameters[0])
+    return next((each for each in parameters if is_distributed(each)), placed)
 
 
 def _signed_uniform(shape: Sequence[int], **options: Any) -> Tensor:
