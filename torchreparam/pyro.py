@@ -55,6 +55,8 @@ class TanhNormal(_Events, _tr.TanhNormal, _Mixin):
 class LogNormal(_Events, _tr.LogNormal, _pyro.LogNormal):
     """`torchreparam.LogNormal`, as a Pyro distribution."""
 
+    _base_class = Normal  # which Pyro's reparameterizers draw from
+
 
 class Laplace(_Events, _tr.Laplace, _pyro.Laplace):
     """`torchreparam.Laplace`, as a Pyro distribution."""

@@ -112,9 +112,16 @@ TR_INLINE V unless_masked(V grad, V term) {
 // divided by that on the way in and multiplied on the way out, and must stay in range meanwhile.
 template <class V>
 TR_INLINE auto passes_through_draw(Options options, V stretch) {
-  const bool is_narrow = options.dtype == DType::kFloat16;
-  return (stretch >= (is_narrow ? 0x1p-10f : 0x1p-40f)) &
-         (stretch < (is_narrow ? 0x1p10f : 0x1p40f));
+  const bool is_wide = !kSingle<V> && options.dtype == DType::kFloat64;
+  const Real<V> most = options.dtype == DType::kFloat16 ? 0x1p10 : is_wide ? 0x1p400 : 0x1p40;
+  return (stretch >= 1 / most) & (stretch < most);
+}
+
+// Whether a log-prob's gradient to its draw may be taken off again at the parameters. Both terms
+// grow as the scale shrinks, and their difference must keep its digits.
+template <class V>
+TR_INLINE auto cancels_well(Options options, V scale) {
+  return scale >= (options.dtype == DType::kFloat64 ? 0x1p-30f : 0x1p-9f);
 }
 
 template <class V, int kCount>

@@ -181,3 +181,16 @@ def test_a_guide_scores_its_saturated_draws():
     mean = poutine.trace(guide).get_trace().log_prob_sum() / 100_000
     assert mean.item() == pytest.approx(22.399, abs=0.01)
     assert torch.autograd.grad(mean, loc)[0].item() == pytest.approx(2, abs=1e-4)
+
+
+def test_a_log_normal_is_reparameterized_as_pyros_is():
+    def trace_of(module):
+        def model():
+            pyro.sample("size", module.LogNormal(DATA, 0.5).to_event(1))
+
+        config = {"size": pyro.infer.reparam.TransformReparam()}
+        return poutine.trace(poutine.reparam(model, config)).get_trace().nodes
+
+    found = trace_of(ours)
+    assert found.keys() == trace_of(theirs).keys()
+    assert_close(found["size"]["value"], found["size_base"]["value"].exp())

@@ -372,3 +372,17 @@ def test_the_members_of_a_joint_have_a_form_each(make):
     assert_same(tr.kl_divergence(joint, prior), td.kl_divergence(right(), prior).sum(), *raws)
     values, log_prob = joint.sample_and_log_prob()
     assert_same(log_prob, right().log_prob(torch.cat(values)).sum(), *raws)
+
+
+def test_a_gradient_stays_finite_where_one_over_a_softplus_squared_is_huge():
+    raw = T(-30.0, requires_grad=True)
+    (found,) = torch.autograd.grad(tr.Normal(0.0, tr.Softplus(raw)).log_prob(T(1.0)), raw)
+    assert found.item() == pytest.approx(math.exp(60), rel=1e-5)
+
+
+@pytest.mark.parametrize("fixed", [(), ("scale",)])
+def test_a_scale_that_was_saved_with_no_form_does_not_load_under_one(fixed):
+    with pytest.raises(RuntimeError, match=r"raw\.scale was saved with no form"):
+        tr.nn.Normal(0.0, tr.Softplus(0.0)).load_state_dict(
+            tr.nn.Normal(0.0, 3.0, fixed=fixed).state_dict()
+        )

@@ -7,6 +7,7 @@ from torch import distributions as td
 
 import torchreparam as tr
 from torchreparam._frame.elementwise import Elementwise
+from torchreparam._frame.kl import FAMILY_OF, register_family
 from torchreparam._frame.lacking import Lacking
 from torchreparam._ops.engine import elementwise
 from torchreparam._ops.engine.family_ops import FamilyOps
@@ -35,8 +36,10 @@ def logistic(monkeypatch):
         def __init__(self, loc, scale, validate_args=None):
             self._build((loc, scale), validate_args)
 
+    register_family(Logistic)
     with tr.use_backend("torch"):
         yield Logistic
+    del FAMILY_OF[Logistic]
 
 
 def in_torch(loc, raw):

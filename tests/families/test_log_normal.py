@@ -97,3 +97,27 @@ def test_a_copy_keeps_its_form_and_knows_its_own_draws(duplicate):
     twin = duplicate(tr.LogNormal(0.0, tr.Softplus(T([-120.0]))).expand((2,)))
     assert_close(twin.entropy(), T([-118.5811] * 2))
     assert_close(twin.log_prob(twin.rsample(noise=T(1.0))), T([118.5811] * 2))
+
+
+@pytest.mark.parametrize(("loc", "scale"), [(0.0, 1e-6), (60.0, 1.0), (-60.0, 1.0)])
+def test_in_float64_a_narrow_or_distant_draw_gets_torchs_gradient(loc, scale):
+    loc = torch.full((5,), loc, dtype=torch.float64, requires_grad=True)
+    dist = tr.LogNormal(loc, scale)
+    value = dist.rsample()
+    found, exact = (
+        torch.autograd.grad(each.log_prob(value).sum(), (value, loc), retain_graph=True)
+        for each in (dist, td.LogNormal(loc, scale))
+    )
+    assert_close(found, exact, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_base_that_is_widened_widens_the_draws(whole):
+    dist = tr.LogNormal(0.0, 1.0)
+    if whole:
+        dist.base_dist = td.Normal(torch.zeros(3), 1.0)
+    else:
+        dist.base_dist.loc = torch.zeros(3)
+    value, log_prob = dist.rsample_and_log_prob((2,))
+    assert len(set(value.flatten().tolist())) == 6
+    assert_close(log_prob, td.LogNormal(torch.zeros(3), 1.0).log_prob(value))

@@ -77,13 +77,14 @@ def register(ours: type, theirs: type, rule: Callable[[Any, Any], Tensor]) -> No
 
 
 def register_family(family: Any, namesake: type | None = None) -> None:
-    """Makes the family's KL op the rule for two of it, either of which may be torch's class."""
+    """Makes the family's KL op, if it has one, the rule for two of it or of torch's class."""
 
     def rule(p: td.Distribution, q: td.Distribution) -> Tensor:
         return fused_kl(family, p, q, 0)
 
     FAMILY_OF.update(dict.fromkeys((family, namesake or family), family))
-    register(family, namesake or family, rule)
+    if family._ops.kl is not None:
+        register(family, namesake or family, rule)
 
 
 def held_as(family: Any, distribution: Any) -> Held:

@@ -28,6 +28,7 @@ class LogNormal(Elementwise, td.LogNormal, Lacking, ops=OPS):
     """
 
     _samples_as_first = True
+    _base_class = Normal
 
     def __init__(
         self, loc: Tensor | float, scale: Tensor | float | Formed, validate_args: bool | None = None
@@ -38,12 +39,16 @@ class LogNormal(Elementwise, td.LogNormal, Lacking, ops=OPS):
         self, tensors: Sequence[Tensor], forms: Forms, shape: torch.Size, validate_args: bool | None
     ) -> None:
         """As in torch, the parameters are those of `base_dist`."""
-        base = object.__new__(Normal)
+        base = object.__new__(self._base_class)
         base._hold(tensors, forms, shape, validate_args)
         td.Distribution.__init__(base, shape, validate_args=False)
         base._validate_args = self._validate_args if validate_args is None else validate_args
         self.base_dist, self.transforms = base, [td.ExpTransform()]
         self._renew_maker()
+
+    def _shape(self) -> torch.Size:
+        """As in torch, an assignment to `base_dist` may have widened the draws."""
+        return self.base_dist.batch_shape
 
     def _held(self) -> Held:
         base, transforms = self.base_dist, self.transforms

@@ -134,7 +134,7 @@ struct LogNormalOwnLogProb {
     template <class V>
     static TR_INLINE auto apply(Options options, V grad, V loc, V scale, V noise) {
       const Exponentiated<V> at(options, loc, scale, noise);
-      const auto passes = at.passes(options, scale) & (scale >= 0x1p-9f);
+      const auto passes = at.passes(options, scale) & cancels_well(options, scale);
       const V pull = grad * noise;
       return results(select(passes, pull / scale, -grad), select(passes, V{}, -pull),
                      select(passes, fma(pull, noise, -grad), -grad),

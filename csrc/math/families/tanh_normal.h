@@ -219,7 +219,7 @@ struct TanhNormalOwnLogProb {
     template <class V>
     static TR_INLINE auto apply(Options options, V grad, V loc, V scale, V low, V high, V noise) {
       const Squash<V> at(fma(scale, noise, loc), low, high);
-      const auto passes = at.passes(options, scale) & (scale >= 0x1p-9f);
+      const auto passes = at.passes(options, scale) & cancels_well(options, scale);
       const auto total = at.pathwise(options, V{}, grad, noise);
       const auto score = squashed_score<V>(grad, noise, {scale}, at);
       const V *all = total.value, *own = score.value;

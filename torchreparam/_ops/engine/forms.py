@@ -19,7 +19,8 @@ Forms = Sequence[Form | None]
 EXP, SOFTPLUS = 2, 3
 #: The raw tensor is the value's log.
 LOG: Form = (1, 1.0, -math.inf, math.inf)
-# Past this, softplus is the identity even in float64. Below minus this, it is exp.
+# Past this, softplus is the identity even in float64. Below minus this it is exp, and in
+# float32 from half as far.
 _SOFTPLUS_ENDS = 40
 
 
@@ -57,7 +58,7 @@ class Positive(NamedTuple):
             return raw if factor == 1 else raw * factor
         if low > 0:
             return self.value().log()
-        is_exp = raw < -_SOFTPLUS_ENDS
+        is_exp = raw < -_SOFTPLUS_ENDS * raw.itemsize / 8
         return torch.where(
             is_exp, raw, Positive(raw.masked_fill(is_exp, 0), self.form).value().log()
         )

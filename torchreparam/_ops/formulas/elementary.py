@@ -41,5 +41,10 @@ def exp_remainder(x: Tensor) -> Tensor:
 
 def passes_through_draw(stretch: Tensor, dtype: torch.dtype) -> Tensor:
     """As in csrc/math/formula.h."""
-    most = 2.0 ** (10 if dtype == torch.float16 else 40)
+    most = 2.0 ** (10 if dtype == torch.float16 else 400 if dtype == torch.float64 else 40)
     return (stretch >= 1 / most) & (stretch < most)
+
+
+def cancels_well(scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """As in csrc/math/formula.h."""
+    return scale >= 2.0 ** (-30 if dtype == torch.float64 else -9)

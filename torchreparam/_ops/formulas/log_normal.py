@@ -9,7 +9,7 @@ from torchreparam._ops.engine.domains import ABOVE_ZERO
 from torchreparam._ops.engine.family_ops import FamilyOps
 from torchreparam._ops.engine.forms import Positive
 from torchreparam._ops.engine.noise import NORMAL
-from torchreparam._ops.formulas.elementary import displacement, passes_through_draw
+from torchreparam._ops.formulas.elementary import cancels_well, displacement, passes_through_draw
 from torchreparam._ops.formulas.location_scale import PARAMETERS, restandardize
 from torchreparam._ops.formulas.normal import OPS as NORMAL_OPS
 from torchreparam._ops.formulas.normal import normal
@@ -53,7 +53,7 @@ def own_log_prob(
     noise: Tensor, loc: Tensor, scale: Positive, value: Tensor, *, dtype: torch.dtype
 ) -> Pair:
     (drawn,) = rsample(noise, loc.detach(), scale.detach(), dtype=dtype)
-    passes = _passes(drawn, scale, dtype) & (scale.detach().value() >= 2.0**-9)
+    passes = _passes(drawn, scale, dtype) & cancels_well(scale.detach().value(), dtype)
     _, total = rsample_and_log_prob(noise, *_stopped(passes, loc, scale), dtype=dtype)
     return drawn, total + _change(noise, *_stopped(~passes, loc, scale), value, drawn, passes)
 

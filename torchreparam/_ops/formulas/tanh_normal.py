@@ -16,7 +16,12 @@ from torchreparam._ops.engine.domains import HIGH, LOW
 from torchreparam._ops.engine.family_ops import FamilyOps
 from torchreparam._ops.engine.forms import Positive
 from torchreparam._ops.engine.noise import NORMAL
-from torchreparam._ops.formulas.elementary import displacement, log_of_ratio, passes_through_draw
+from torchreparam._ops.formulas.elementary import (
+    cancels_well,
+    displacement,
+    log_of_ratio,
+    passes_through_draw,
+)
 from torchreparam._ops.formulas.location_scale import PARAMETERS, restandardize
 from torchreparam._ops.formulas.normal import OPS as NORMAL_OPS
 from torchreparam._ops.formulas.normal import normal
@@ -96,7 +101,7 @@ def own_log_prob(
 ) -> tuple[Tensor, Tensor]:
     parameters = loc, scale, low, high
     u, passes = _drawn(noise, *parameters, dtype)
-    passes = passes & (scale.detach().value() >= 2.0**-9)
+    passes = passes & cancels_well(scale.detach().value(), dtype)
     shift = torch.where(passes, displacement(value), 0.0)
     by_value = _log_prob_near(noise, u, shift, *_stopped(~passes, *parameters))
     again, total = rsample_and_log_prob(noise, *_stopped(passes, *parameters))
