@@ -130,7 +130,8 @@ def independent_kl(p: _TorchIndependent, q: _TorchIndependent) -> Tensor:
             f"p and q must sum as many event dimensions, but they sum {dims} and {q_dims}"
         )
     family: Any = FAMILY_OF.get(type(p_base))
-    if family is not None and family is FAMILY_OF.get(type(q_base)) and family._ops.kl:
+    is_shared = family is not None and family is FAMILY_OF.get(type(q_base))
+    if is_shared and family._ops.kl:
         return fused_kl(family, p_base, q_base, dims)
     return sum_events(divergence(p_base, q_base), dims)
 
