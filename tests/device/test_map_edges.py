@@ -28,7 +28,7 @@ def test_every_kernel_of_every_op(native, row, dtype):
         ("log_scale", [(2056,)]),
         ("log_scale", [(70, 17), (17,)]),
     ]:
-        check(row, form, ()(row, form, shapes, dtype))
+        check(row, form, (), row.arguments(form, shapes, dtype))
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_every_kernel_of_every_op(native, row, dtype):
 def test_flat_sizes(native, name, dtype):
     row = BY_NAME[name]
     for size in SIZES:
-        check(row, "scale", ()(row, "scale", [(size,)], dtype))
+        check(row, "scale", (), row.arguments("scale", [(size,)], dtype))
 
 
 @pytest.mark.parametrize("skipped", [1, 2, 4])
@@ -61,8 +61,8 @@ def test_each_argument_off_its_alignment(native, dtype, skipped):
 )
 def test_rows_of_any_length(native, row, dtype, shape):
     for other in [shape[1:], (shape[0], 1), ()]:
-        check(row, "log_scale", ()(row, "log_scale", [shape, other], dtype))
-    halves = map(LAYOUTS["half of a chunk"](row, "scale", [shape], dtype))
+        check(row, "log_scale", (), row.arguments("log_scale", [shape, other], dtype))
+    halves = map(LAYOUTS["half of a chunk"], row.arguments("scale", [shape], dtype))
     check(row, "scale", (), list(halves))
 
 
@@ -81,7 +81,7 @@ def test_rows_of_any_length(native, row, dtype, shape):
     ids=str,
 )
 def test_sums_that_are_split_or_interleaved(native, row, shapes):
-    check(row, "scale", ()(row, "scale", shapes, torch.float32))
+    check(row, "scale", (), row.arguments("scale", shapes, torch.float32))
 
 
 def test_members_that_need_several_launches(native):

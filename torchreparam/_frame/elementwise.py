@@ -38,7 +38,7 @@ from torchreparam._runtime._torch_private import has_saved_tensor_hooks
 Arguments = tuple[Sequence[Tensor], Forms, torch.Size, torch.dtype]
 
 
-class Elementwise(Sampling[Tensor], Parameters):
+class Elementwise(Sampling, Parameters):
     """The private methods take the number of event dimensions to sum inside the kernel."""
 
     #: torch's `sample` has the dtype of the first parameter, whatever the others have.

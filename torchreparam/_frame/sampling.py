@@ -1,7 +1,7 @@
 """The four sampling methods, for all that takes `noise=`."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,17 +9,28 @@ from torch import Tensor
 from torchreparam._frame.family import EMPTY
 from torchreparam._frame.noise import Noise
 
-_Draw = TypeVar("_Draw")
+_Draw = TypeVar("_Draw", covariant=True)
 
 
-class Sampling(Generic[_Draw]):
-    """A mixin. Its class has the two functions below, which take a method's name and arguments."""
+class _Draws(Protocol[_Draw]):
+    """Both take the name of a method, `"sample"` or `"rsample"`, and then its arguments."""
 
-    _drawn: Callable[..., _Draw]
-    _drawn_and_scored: Callable[..., tuple[_Draw, Tensor]]
+    @property
+    def _drawn(self) -> Callable[..., _Draw]: ...
+
+    @property
+    def _drawn_and_scored(self) -> Callable[..., tuple[_Draw, Tensor]]: ...
+
+
+class Sampling:
+    """A mixin for a class that `_Draws`.
+
+    It is no `Generic`: with that ahead of torch's classes, a subclass of both ours and Pyro's
+    would have no order of bases.
+    """
 
     def sample(
-        self,
+        self: _Draws[_Draw],
         sample_shape: Sequence[int] = EMPTY,
         *,
         generator: torch.Generator | None = None,
@@ -29,7 +40,7 @@ class Sampling(Generic[_Draw]):
         return self._drawn("sample", sample_shape, generator, noise)
 
     def rsample(
-        self,
+        self: _Draws[_Draw],
         sample_shape: Sequence[int] = EMPTY,
         *,
         generator: torch.Generator | None = None,
@@ -42,7 +53,7 @@ class Sampling(Generic[_Draw]):
         return self._drawn("rsample", sample_shape, generator, noise)
 
     def sample_and_log_prob(
-        self,
+        self: _Draws[_Draw],
         sample_shape: Sequence[int] = EMPTY,
         *,
         generator: torch.Generator | None = None,
@@ -52,7 +63,7 @@ class Sampling(Generic[_Draw]):
         return self._drawn_and_scored("sample", sample_shape, generator, noise, False)
 
     def rsample_and_log_prob(
-        self,
+        self: _Draws[_Draw],
         sample_shape: Sequence[int] = EMPTY,
         *,
         generator: torch.Generator | None = None,

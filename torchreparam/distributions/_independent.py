@@ -28,7 +28,7 @@ def _of_base(name: str) -> Any:
     return property(lambda self: advising(self.base_dist, name, getattr, self.base_dist, name))
 
 
-class Independent(Sampling[Tensor], _TorchIndependent, Lacking):
+class Independent(Sampling, _TorchIndependent, Lacking):
     """A drop-in for `torch.distributions.Independent`.
 
     Over an elementwise family of ours, log-probs, entropies and KLs are summed inside the kernel,

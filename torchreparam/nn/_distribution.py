@@ -26,7 +26,7 @@ from torchreparam.nn._snapshot import can_look_inside, snapshot, would_copy
 from torchreparam.nn._stored import CALLED, FIXED, GIVEN, LEARNED, PASSED, Stored
 
 
-class Distribution(Sampling[Tensor], Stored):
+class Distribution(Sampling, Stored):
     """Owns the parameters of a `torch.distributions` family, or one of ours.
 
     `module()` is the distribution at the current parameter values, and its methods and properties

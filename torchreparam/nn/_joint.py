@@ -35,7 +35,7 @@ def _of_members(name: str) -> Any:
     return property(get)
 
 
-class Joint(Sampling[Values], torch.nn.Module):
+class Joint(Sampling, torch.nn.Module):
     """A list or a dict of independent modules and distributions, as one distribution.
 
     Values come and go in the same kind of container, each of shape `sample_shape` plus its
