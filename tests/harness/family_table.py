@@ -118,6 +118,16 @@ def _squashed_score(noise, drawn_at, scored_at):
     return td.Normal(loc, scale).log_prob((below / above).log() / 2) - log_slope
 
 
+def _exponentiated_score(noise, drawn_at, scored_at):
+    """torch's gradient of its own draw has terms in noise**2 / scale that cancel, and lose more
+    digits of float64 than is allowed here."""
+    loc, scale = drawn_at
+    u = loc + scale * noise
+    if scored_at is drawn_at:
+        return td.Normal(0 * u, 1).log_prob(noise) - scale.log() - u
+    return td.LogNormal(*scored_at).log_prob(u.exp())
+
+
 FAMILIES = [
     Family(tr.Normal, td.Normal, stats.norm, lambda z, loc, scale: loc + scale * z),
     Family(
@@ -142,6 +152,7 @@ FAMILIES = [
         value="x",
         wider={"log_prob": "rs", "entropy": "rs", "kl": "rs"},
         knows_its_draws=True,
+        score=_exponentiated_score,
     ),
     Family(
         tr.Laplace,
