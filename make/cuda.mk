@@ -24,7 +24,7 @@ cuda-build:
 		echo "There is no nvcc, so the CUDA kernels can't be compiled. Put it on PATH, or set CUDA_HOME."; \
 		exit 1; }
 	$(MAKE) $(CUDA_VENV)/.installed-$(CUDA_TORCH) VENV=$(CUDA_VENV) TORCH=$(CUDA_TORCH)
-	$(CUDA_VENV)/bin/python tools/cuda_build.py
+	$(CUDA_VENV)/bin/python tools/cuda_build.py $(CARDS)
 
 # It installs nothing: $(PYTHON) needs torch, ninja, pytest, SciPy and mpmath.
 gpu-check:

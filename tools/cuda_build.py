@@ -1,8 +1,9 @@
 """Compile, link and load the CUDA kernels with no GPU, and look at what the compiler made of them.
 
-It needs a CUDA build of torch. `make cuda-build` runs it.
+It needs a CUDA build of torch. `make cuda-build` runs it. Each argument is a card, 80 for sm_80.
 """
 
+import argparse
 import re
 import subprocess
 import sys
@@ -18,8 +19,6 @@ import torch
 from torchreparam._runtime import _build
 from torchreparam._runtime._build import builder, loader, toolchain
 from torchreparam._runtime._build.cuda import cuda_recipe
-
-CARDS = [(8, 0), (9, 0)]
 
 
 class Function(NamedTuple):
@@ -48,8 +47,8 @@ def dense_float32_kernels(ptx: str) -> dict[str, str]:
     return {name: body for name, body in bodies if re.search(r"DenseMap.*Li4E", name)}
 
 
-def problems(found: list[Function], dense: dict[str, str]) -> Iterator[str]:
-    if {each.card for each in found} != {f"sm_{a}{b}" for a, b in CARDS} or not dense:
+def problems(found: list[Function], dense: dict[str, str], cards: list[int]) -> Iterator[str]:
+    if {each.card for each in found} != {f"sm_{card}" for card in cards} or not dense:
         yield "the compiler's output does not list the kernels"
     for each in found:
         if each.spilled:
@@ -70,8 +69,11 @@ def build(recipe: _build.Recipe, folder: Path) -> tuple[str, ModuleType]:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cards", type=int, nargs="*", default=[80, 90])
+    cards = parser.parse_args().cards
     try:
-        recipe = cuda_recipe(CARDS)
+        recipe = cuda_recipe([divmod(card, 10) for card in cards])
     except _build.BuildError as error:
         print(f"The CUDA kernels can't be built here. {error}")
         return 1
@@ -85,16 +87,16 @@ def main() -> int:
         )
         seconds = time.monotonic() - start
         dense = dense_float32_kernels(
-            "".join(path.read_text() for path in Path(folder).glob("*dense*90*.ptx"))
+            "".join(path.read_text() for path in sorted(Path(folder).glob("*dense*.ptx")))
         )
     found = list(functions(log))
     kernels = [each for each in found if each.registers]
     most = max((each.registers for each in kernels), default=0)
     print(f"nvcc {recipe.toolkit.version}, torch {torch.__version__}: loaded after {seconds:.0f} s")
-    print(f"{len(kernels) // len(CARDS)} kernels, of at most {most} registers")
+    print(f"{len(kernels) // len(cards)} kernels, of at most {most} registers")
     if module.instruction_set != "cuda" or module.serves(torch.ones(1)):
         raise AssertionError("the module is not the CUDA one")
-    faults = list(problems(found, dense))
+    faults = list(problems(found, dense, cards))
     for fault in faults:
         print(subprocess.run(["c++filt"], input=fault, capture_output=True, text=True).stdout)
     if not faults:
