@@ -69,7 +69,7 @@ def _sample_then_score(shape: Shape) -> Contest:
 
 
 WORKLOADS = [
-    Workload(categorical, floor=3, target=6),
-    Workload(vocabulary, floor=15, target=30),
-    Workload(counts, floor=1, target=2),
+    Workload(categorical, floor=3, target=11),
+    Workload(vocabulary, floor=15, target=40),
+    Workload(counts, floor=1, target=3),
 ]

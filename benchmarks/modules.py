@@ -45,7 +45,7 @@ def small_step_module() -> Contest:
 
 WORKLOADS = [
     # It is to take at most 15% longer than small_step, whose floor and target these follow.
-    Workload(small_step_module, floor=2.2, target=3.05),
-    Workload(many, floor=8, target=20),
-    Workload(many_2000, floor=8, target=20),
+    Workload(small_step_module, floor=2.2, target=3.9),
+    Workload(many, floor=8, target=18),
+    Workload(many_2000, floor=8, target=18),
 ]

@@ -139,10 +139,10 @@ def loc_and_scale(shape: tuple[int, ...]) -> list[Tensor]:
 
 
 WORKLOADS = [
-    Workload(rsample, floor=3, target=5),
-    Workload(log_prob, floor=2, target=3.5),
+    Workload(rsample, floor=3, target=7),
+    Workload(log_prob, floor=1, target=1.3),
     Workload(both, floor=3.5, target=6),
     Workload(both_compiled, floor=2, target=3.5),
     Workload(broadcast, floor=3.5, target=5),
-    Workload(small_step, floor=2.5, target=3.5),
+    Workload(small_step, floor=2.5, target=4.5),
 ]

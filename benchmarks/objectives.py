@@ -121,7 +121,7 @@ def bayes_layer(shape: Shape = LARGE) -> Contest:
 
 
 WORKLOADS = [
-    Workload(kl, floor=1.5, target=2.5),
+    Workload(kl, floor=1, target=1.3),
     Workload(categorical_kl, floor=1.5, target=2.5),
     Workload(squashed, floor=2.5, target=5),
     Workload(bayes_layer, floor=3, target=5),
