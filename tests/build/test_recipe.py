@@ -13,12 +13,6 @@ from tiny_extension import entry_of, tiny_recipe
 from torchreparam._runtime import _build
 from torchreparam._runtime._build import toolchain
 
-
-@pytest.fixture
-def recipe(tmp_path):
-    return tiny_recipe(tmp_path / "csrc")
-
-
 CHANGES = {
     "source": lambda recipe, compiler, patch: (recipe.root / "cpu/tiny.cpp").write_text(""),
     "compiler": lambda recipe, compiler, patch: compiler.write_text("a new release"),

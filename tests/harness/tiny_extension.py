@@ -1,5 +1,9 @@
 """An extension that compiles at once, for the tests of the build."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 from torchreparam._runtime import _build
 from torchreparam._runtime._build import toolchain
 
@@ -21,6 +25,7 @@ long count_threads() {
 }
 """
 SOURCES = {"ops/tiny.cpp": TINY_MODULE, "cpu/tiny.cpp": TINY_LOOP}
+BUILDING = "building the kernels"
 
 
 def tiny_recipe(root):
@@ -40,3 +45,26 @@ def use_compiler(monkeypatch, folder, first):
     script.write_text(f'#!/bin/sh\n{first}\nexec "{toolchain.find_compiler()}" "$@"\n')
     script.chmod(0o755)
     monkeypatch.setenv("CXX", str(script))
+
+
+def start_loading(recipe, *, before="", after="", python=sys.executable, **options):
+    """A new Python process that loads `recipe`, with its stderr in a pipe unless told otherwise."""
+    program = f"""
+import sys
+from pathlib import Path
+sys.path.insert(0, {str(Path(_build.__file__).parents[3])!r})
+from torchreparam._runtime import _build
+{before}
+recipe = _build.Recipe("tiny", Path({str(recipe.root)!r}), {recipe.sources}, {recipe.flags})
+module = _build.load(recipe)
+assert module.team_size() >= 1
+{after}
+"""
+    options.setdefault("stderr", subprocess.PIPE)
+    return subprocess.Popen([python, "-c", program], text=True, **options)
+
+
+def finish(process):
+    _, messages = process.communicate(timeout=300)
+    assert process.returncode == 0, messages
+    return messages
