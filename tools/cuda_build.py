@@ -87,7 +87,7 @@ def main() -> int:
         )
         seconds = time.monotonic() - start
         dense = dense_float32_kernels(
-            "".join(path.read_text() for path in sorted(Path(folder).glob("*dense*.ptx")))
+            "".join(path.read_text() for path in sorted(Path(folder).glob("*family*.ptx")))
         )
     found = list(functions(log))
     kernels = [each for each in found if each.registers]

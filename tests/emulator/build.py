@@ -7,6 +7,7 @@ compiled once, and a mutant compiles only the files that it changes.
 import fcntl
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sysconfig
@@ -67,15 +68,15 @@ def build(*, sanitize=False, mutation=None):
     }
     library = f"{mutation[0] if mutation else variant}/{MODULE}.so"
     overlay = mutate(*mutation) if mutation else None
-    for source in sorted(CSRC.glob("cuda/**/*.cu")):
+    for stem, source, macros in kernel_units():
         if overlay and mutation[1] in included_by(source):
             own = overlay / source.relative_to(CSRC)
-            units[f"{overlay.name}/{source.stem}.o"] = (
+            units[f"{overlay.name}/{stem}.o"] = (
                 own if own.exists() else source,
-                [*flags, f"-I{overlay}", f"-I{CSRC}"],
+                [*flags, *macros, f"-I{overlay}", f"-I{CSRC}"],
             )
         else:
-            units[f"{variant}/{source.stem}.o"] = source, [*flags, f"-I{CSRC}"]
+            units[f"{variant}/{stem}.o"] = source, [*flags, *macros, f"-I{CSRC}"]
 
     compiler = toolchain.find_compiler()
     libraries = [f"-L{TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"]
@@ -92,8 +93,20 @@ def build(*, sanitize=False, mutation=None):
     with open(FOLDER / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         (FOLDER / "build.ninja").write_text("\n".join(lines) + "\n")
-        subprocess.run([toolchain.find_ninja(), "--quiet"], cwd=FOLDER, check=True)
+        jobs = ["-j", os.environ["MAX_JOBS"]] if "MAX_JOBS" in os.environ else []
+        subprocess.run([toolchain.find_ninja(), "--quiet", *jobs], cwd=FOLDER, check=True)
     return FOLDER / library
+
+
+def kernel_units():
+    """Each object's name, source and macros. family.cu makes one for each family, and one more."""
+    for source in sorted(CSRC.glob("cuda/**/*.cu")):
+        if source.name != "family.cu":
+            yield source.stem, source, []
+            continue
+        yield "family", source, ["-DTR_NO_FAMILY"]
+        for ops in re.findall(r"(\w+Ops)\{\}", (CSRC / "math/formulas.h").read_text()):
+            yield f"family-{ops}", source, [f"-DTR_FAMILY={ops}"]
 
 
 def sanitized_environment():

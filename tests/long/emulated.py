@@ -42,12 +42,12 @@ MUTANTS = {
         WRONG_RESULT,
     ),
     "one-pack-too-many": (
-        ("map/dense.cu", "inside = first < elements", "inside = first <= elements"),
+        ("map/dense.cuh", "inside = first < elements", "inside = first <= elements"),
         "test_flat_sizes",
         "heap-buffer-overflow",
     ),
     "misaligned-vector": (
-        ("map/dense.cu", "operand.data) % kVectorBytes == 0", "operand.data) % 4 == 0"),
+        ("map/map.cu", "operand.data) % kVectorBytes == 0", "operand.data) % 4 == 0"),
         "test_each_argument_off_its_alignment",
         "misaligned address",
     ),

@@ -10,17 +10,6 @@
 
 namespace torchreparam::cuda {
 
-template <class Body, class... Pass>
-void with_pass(int id, Body body, math::List<Pass...>) {
-  (void)((id == math::kPassId<Pass> && (body(Pass{}), true)) || ...);
-}
-
-// Calls body(Pass{}) with the pass of this number.
-template <class Body>
-void with_pass(int id, Body body) {
-  with_pass(id, body, math::Passes{});
-}
-
 template <class Pass>
 inline constexpr int kInputs = std::size(Pass::kSources);
 

@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "cuda/map/kernels.cuh"
 #include "cuda/team.cuh"
 #include "math/formulas.h"
 
@@ -197,7 +198,8 @@ class Planner {
 
   void flush() {
     if (jobs_ == 0) return;
-    (in_double_ ? launch_plan<double> : launch_plan<float>)(pass_, plan_, blocks_, sum_arrays_);
+    const PassKernels& kernels = kernels_of(pass_);
+    (in_double_ ? kernels.tiled_double : kernels.tiled_float)(plan_, blocks_, sum_arrays_);
     jobs_ = ports_ = dims_ = strides_ = forms_ = blocks_ = sum_arrays_ = 0;
   }
 

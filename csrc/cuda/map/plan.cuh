@@ -87,7 +87,4 @@ struct Workspace {
 inline constexpr int kMostSumArrays = 5;
 static_assert(Workspace<float>::bytes(kMostSumArrays) <= kMostSharedBytes);
 
-template <class T>
-void launch_plan(int pass, const Plan& plan, int blocks, int sum_arrays);
-
 }  // namespace torchreparam::cuda

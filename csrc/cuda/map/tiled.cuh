@@ -245,13 +245,10 @@ struct TiledMap {
   }
 };
 
-}  // namespace
-
-template <class T>
-void launch_plan(int pass, const Plan& plan, int blocks, int sum_arrays) {
-  with_pass(pass, [&](auto each) {
-    launch(blocks, Workspace<T>::bytes(sum_arrays), TiledMap<decltype(each), T>{plan});
-  });
+template <class Pass, class T>
+void launch_plan(const Plan& plan, int blocks, int sum_arrays) {
+  launch(blocks, Workspace<T>::bytes(sum_arrays), TiledMap<Pass, T>{plan});
 }
 
+}  // namespace
 }  // namespace torchreparam::cuda

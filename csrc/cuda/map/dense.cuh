@@ -1,5 +1,7 @@
 // The map over flat arrays of float32, or of one 16-bit dtype. A thread moves 16 bytes of each, and
 // does no other index arithmetic.
+#pragma once
+
 #include "cuda/map/map.cuh"
 #include "cuda/map/pass.cuh"
 
@@ -93,7 +95,7 @@ struct DenseMap {
   }
 };
 
-Kind kind_of(const Operand& input) {
+inline Kind kind_of(const Operand& input) {
   if (input.is_noise) return Kind::kNoise;
   return !input.data ? Kind::kConstant : input.strides[0] == 0 ? Kind::kOneElement : Kind::kArray;
 }
@@ -118,24 +120,5 @@ void run_dense(const Map& map, DType dtype) {
 }
 
 }  // namespace
-
-bool run_if_dense(const Map& map) {
-  if (map.in_double || map.dims != 1) return false;
-  const Operand* first = nullptr;
-  for (int i = 0; i < map.operand_count(); ++i) {
-    const Operand& operand = map.operands[i];
-    if (!operand.data || (i < map.input_count && operand.strides[0] == 0)) continue;
-    if (!first) first = &operand;
-    const bool aligned = reinterpret_cast<uintptr_t>(operand.data) % kVectorBytes == 0;
-    if (!aligned || operand.strides[0] != 1 || operand.dtype != first->dtype) return false;
-  }
-  if (!first || first->dtype == DType::kFloat64) return false;
-  if (map.sizes[0] * size_of(first->dtype) % kVectorBytes != 0) return false;
-  with_pass(map.pass, [&](auto pass) {
-    using Pass = decltype(pass);
-    (first->dtype == DType::kFloat32 ? run_dense<Pass, 4> : run_dense<Pass, 8>)(map, first->dtype);
-  });
-  return true;
-}
 
 }  // namespace torchreparam::cuda
