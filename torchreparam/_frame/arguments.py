@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import is_tensor_like
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+EMPTY = torch.Size()
 
 
 def as_tensors(dtype: torch.dtype | None = None, /, **arguments: Tensor | float) -> list[Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchreparam._frame import own_draws
 from torchreparam._frame.arguments import (
+    EMPTY,
     FLOATS,
     as_shape,
     as_tensors,
@@ -16,11 +17,10 @@ from torchreparam._frame.arguments import (
     floating,
     result_dtype,
 )
-from torchreparam._frame.family import EMPTY
-from torchreparam._frame.noise import Noise, chosen_noise, has_derivative
+from torchreparam._frame.noise import chosen_noise, has_derivative
 from torchreparam._frame.parameters import Forms, Parameters
-from torchreparam._frame.protocol import draw_then_score, overrides
-from torchreparam._frame.sampling import Sampling
+from torchreparam._frame.protocol import draw_then_score
+from torchreparam._frame.sampling import DrawRequest, Sampling
 from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.devices import together
 from torchreparam._ops.engine.dispatch import kernels_for
@@ -28,7 +28,6 @@ from torchreparam._ops.engine.distributed import gathered
 from torchreparam._ops.engine.elementwise import Op, working_dtype
 from torchreparam._ops.engine.forms import Positive
 from torchreparam._ops.engine.left_out import by_element
-from torchreparam._ops.engine.noise import NORMAL
 from torchreparam._ops.engine.saving import copy_of, savable
 from torchreparam._ops.formulas.elementary import displacement
 from torchreparam._ops.formulas.normal import OPS as NORMAL_OPS
@@ -52,48 +51,29 @@ class Elementwise(Sampling, Parameters):
     def entropy(self) -> Tensor:
         return super().entropy() if self._ops.entropy is None else self._entropy(0)
 
-    def _drawn(
-        self, method: str, shape: Sequence[int], generator: torch.Generator | None, noise: Noise
-    ) -> Tensor:
-        if method == "rsample":
-            return self._draw(self._ops.rsample, shape, generator, noise, 0, False)[0]
-        with torch.no_grad():
-            return self._draw(self._ops.rsample, shape, generator, noise, 0, True)[0]
-
-    def _drawn_and_scored(
-        self,
-        method: str,
-        shape: Sequence[int],
-        generator: torch.Generator | None,
-        noise: Noise,
-        path_only: bool,
-    ) -> tuple[Tensor, Tensor]:
-        op = self._fused_op(method, path_only)
+    def _drawn(self, asked: DrawRequest) -> tuple[Tensor, Any]:
+        op = self._op_for(asked)
         if op is None:
-            return draw_then_score(self, method, shape, generator, noise, path_only)
-        value, log_prob = self._draw(op, shape, generator, noise, 0, method == "sample")
-        return value, log_prob
+            return draw_then_score(self, asked)
+        if asked.is_scored or asked.method == "rsample":
+            return self._draw(op, asked, 0)
+        with torch.no_grad():
+            return self._draw(op, asked, 0)
 
-    def _fused_op(self, method: str, path_only: bool) -> Op | None:
-        """The op that draws and scores at once, if one may stand for the two calls."""
-        if overrides(self, self._family, method, "log_prob"):
+    def _op_for(self, asked: DrawRequest) -> Op | None:
+        """One that draws and scores at once must be able to stand for the two calls."""
+        if asked.is_scored and self._overrides(asked.method, "log_prob"):
             return None
-        return self._ops.drawing(method, path_only)
+        return self._ops.drawing(asked.method, asked.is_scored, asked.path_only)
 
-    def _draw(
-        self,
-        op: Op,
-        sample_shape: Sequence[int],
-        generator: torch.Generator | None,
-        noise: Noise,
-        event_dims: int,
-        is_constant: bool,
-    ) -> Sequence[Tensor]:
+    def _draw(self, op: Op, asked: DrawRequest, event_dims: int) -> tuple[Tensor, Any]:
+        method, is_scored, sample_shape, generator, noise, _ = asked
+        is_constant = method == "sample"
         arguments, forms, shape, dtype = self._to_draw(sample_shape, is_constant)
         remembers = self._maker is not None and own_draws.can_remember(*arguments)
         randomness = None
         if noise is not None:
-            if self._ops.noise != NORMAL:
+            if not self._ops.takes_noise:
                 raise TypeError(
                     f"{type(self).__name__} takes no noise=, as it does not draw from Normal noise"
                 )
@@ -116,11 +96,11 @@ class Elementwise(Sampling, Parameters):
         elif remembers:
             randomness = op.randomness(arguments, shape, dtype, generator)
         outputs = op(arguments, forms, shape, dtype, event_dims, generator, randomness)
-        if is_constant and len(outputs) == 1:
-            outputs = [outputs[0].detach()]  # no_grad does not stop a forward-mode tangent
+        # no_grad does not stop a forward-mode tangent.
+        value = outputs[0].detach() if is_constant and not is_scored else outputs[0]
         if remembers and randomness is not None:
-            own_draws.remember(outputs[0], self._maker, randomness, forms, arguments)
-        return outputs
+            own_draws.remember(value, self._maker, randomness, forms, arguments)
+        return value, outputs[1] if is_scored else None
 
     def _to_draw(self, sample_shape: Sequence[int], is_constant: bool) -> Arguments:
         tensors, forms = self._held()
@@ -308,6 +288,4 @@ class Elementwise(Sampling, Parameters):
 
 def fuses(distribution: object, *methods: str) -> bool:
     """Whether these methods of the distribution are its kernels, with no override in between."""
-    return isinstance(distribution, Elementwise) and not overrides(
-        distribution, distribution._family, *methods
-    )
+    return isinstance(distribution, Elementwise) and not distribution._overrides(*methods)

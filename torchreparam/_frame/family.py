@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from torchreparam._frame.arguments import EMPTY, broadcastable
 from torchreparam._frame.holding import yield_to_module
-from torchreparam._frame.protocol import overrides, validate_value
-
-EMPTY = torch.Size()
+from torchreparam._frame.protocol import overrides
+from torchreparam._ops.engine import validate
+from torchreparam._ops.engine.distributed import is_distributed
 
 
 class Family(Distribution):
@@ -71,7 +72,23 @@ class Family(Distribution):
         return overrides(self, self._family, *methods)
 
     def _validate_sample(self, value: Tensor) -> None:
-        validate_value(self, value, super()._validate_sample)
+        """torch's check branches on the values, so where there are none the program gets an
+        assertion in its place. Nor can it read a DTensor."""
+        if not (
+            isinstance(value, Tensor) and (validate.is_abstract(value) or is_distributed(value))
+        ):
+            return super()._validate_sample(value)
+        batch, event = self.batch_shape, self.event_shape
+        has_event = value.shape[value.dim() - len(event) :] == event
+        if not (has_event and broadcastable(value.shape, batch + event)):
+            raise ValueError(
+                f"value of shape {value.shape} does not fit batch_shape {batch} and "
+                f"event_shape {event}"
+            )
+        support: Any = self.support
+        message = "value must lie within the distribution's support"
+        if not validate.holds(support.check(value), message):
+            raise ValueError(f"{message}, {support}, but is:\n{value}")
 
     def _validate_parameters(self) -> None:
         raise NotImplementedError("a family says what its parameters must be")

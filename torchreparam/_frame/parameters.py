@@ -14,13 +14,14 @@ from torch.distributions import Distribution
 
 from torchreparam._frame import pickling
 from torchreparam._frame.arguments import (
+    EMPTY,
     FLOATS,
     as_tensors,
     check_same_device,
     common_shape,
     floating,
 )
-from torchreparam._frame.family import EMPTY, Family
+from torchreparam._frame.family import Family
 from torchreparam._frame.forms import Formed, applied, describe, formed
 from torchreparam._frame.holding import broadcast, held_still
 from torchreparam._frame.protocol import blank

@@ -1,74 +1,57 @@
 """Our sampling methods on any distribution, torch's included."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 
-from torchreparam._frame.arguments import broadcastable
-from torchreparam._frame.noise import Noise
+from torchreparam._frame.lacking import advising
 from torchreparam._frame.own_draws import is_remembered
+from torchreparam._frame.sampling import DrawRequest
 from torchreparam._frame.seeding import seeded_from
-from torchreparam._ops.engine import validate
-from torchreparam._ops.engine.distributed import is_distributed
+from torchreparam._ops.engine.generator import source
 from torchreparam._ops.formulas.elementary import displacement
 
 
-def draw(
-    distribution: Any,
-    method: str,
-    sample_shape: Sequence[int],
-    generator: torch.Generator | None,
-    noise: Noise,
-) -> Any:
+def draw(distribution: Any, asked: DrawRequest) -> tuple[Tensor, Any]:
+    """As `_drawn`, by the distribution's public methods: the fused one, if it has that."""
+    return advising(distribution, asked.name, _by_methods, distribution, asked)
+
+
+def _by_methods(distribution: Any, asked: DrawRequest) -> tuple[Tensor, Any]:
+    if not asked.is_scored:
+        return _value(distribution, asked), None
+    fused, options = getattr(distribution, asked.name, None), source(asked.generator)
+    if asked.path_only:
+        options["path_only"] = True
+    if asked.noise is not None:
+        options["noise"] = asked.noise
+    if fused is not None and (not options or all(_takes(fused, name) for name in options)):
+        return fused(asked.sample_shape, **options)
+    return draw_then_score(distribution, asked)
+
+
+def _value(distribution: Any, asked: DrawRequest) -> Tensor:
     """Calls a sampling method, which may have been written for torch and take no `generator`."""
+    method, _, sample_shape, generator, noise, _ = asked
     function, options = getattr(distribution, method), {}
     if noise is not None:
         if not _takes(function, "noise"):
             raise TypeError(f"the {method} of {type(distribution).__name__} takes no noise=")
         options["noise"] = noise
-    if generator is None:
-        return function(sample_shape, **options)
-    if _takes(function, "generator"):
-        return function(sample_shape, generator=generator, **options)
+    if generator is None or _takes(function, "generator"):
+        return function(sample_shape, **options, **source(generator))
     with seeded_from(generator, distribution):
         return function(sample_shape, **options)
 
 
-def draw_and_score(
-    distribution: Any,
-    method: str,
-    sample_shape: Sequence[int],
-    generator: torch.Generator | None,
-    noise: Noise,
-    path_only: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """`sample` or `rsample` with its log-prob: by the fused method, if the distribution has one."""
-    fused = getattr(distribution, f"{method}_and_log_prob", None)
-    options: dict[str, Any] = {"path_only": True} if path_only else {}
-    if generator is not None:
-        options["generator"] = generator
-    if noise is not None:
-        options["noise"] = noise
-    if fused is not None and (not options or all(_takes(fused, name) for name in options)):
-        return fused(sample_shape, **options)
-    return draw_then_score(distribution, method, sample_shape, generator, noise, path_only)
-
-
-def draw_then_score(
-    distribution: Any,
-    method: str,
-    sample_shape: Sequence[int],
-    generator: torch.Generator | None,
-    noise: Noise = None,
-    path_only: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """The same from two calls, so that an override of either counts."""
-    value = draw(distribution, method, sample_shape, generator, noise)
-    if not path_only:
+def draw_then_score(distribution: Any, asked: DrawRequest) -> tuple[Tensor, Tensor]:
+    """A draw and its log-prob from two calls, so that an override of either counts."""
+    value = _value(distribution, asked)
+    if not asked.path_only:
         return value, distribution.log_prob(value)
     frozen = _detached(distribution)
     # One that knows the draw scores it from its noise, which a twin could not.
@@ -102,24 +85,6 @@ def distribution_of(name: Any, given: Any) -> Distribution:
             f"but gave {type(distribution).__name__}"
         )
     return distribution
-
-
-def validate_value(distribution: Distribution, value: Tensor, check: Callable[..., None]) -> None:
-    """`check`, which is torch's `_validate_sample`. That branches on the values, so where there are
-    none the program gets an assertion in its place. Nor can it read a DTensor."""
-    if not (isinstance(value, Tensor) and (validate.is_abstract(value) or is_distributed(value))):
-        return check(value)
-    batch, event = distribution.batch_shape, distribution.event_shape
-    if value.shape[value.dim() - len(event) :] != event or not broadcastable(
-        value.shape, batch + event
-    ):
-        raise ValueError(
-            f"value of shape {value.shape} does not fit batch_shape {batch} and event_shape {event}"
-        )
-    support: Any = distribution.support
-    message = "value must lie within the distribution's support"
-    if not validate.holds(support.check(value), message):
-        raise ValueError(f"{message}, {support}, but is:\n{value}")
 
 
 def blank(distribution: Distribution, cls: Any, instance: Any) -> Any:

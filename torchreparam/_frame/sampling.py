@@ -1,25 +1,36 @@
 """The four sampling methods, for all that takes `noise=`."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from torchreparam._frame.family import EMPTY
+from torchreparam._frame.arguments import EMPTY
 from torchreparam._frame.noise import Noise
 
 _Draw = TypeVar("_Draw", covariant=True)
 
 
+class DrawRequest(NamedTuple):
+    """A call of one of the four."""
+
+    #: "sample" or "rsample", and whether the log-prob comes with the draw.
+    method: str
+    is_scored: bool
+    sample_shape: Sequence[int]
+    generator: torch.Generator | None
+    noise: Noise = None
+    path_only: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.method}_and_log_prob" if self.is_scored else self.method
+
+
 class _Draws(Protocol[_Draw]):
-    """Both take the name of a method, `"sample"` or `"rsample"`, and then its arguments."""
-
-    @property
-    def _drawn(self) -> Callable[..., _Draw]: ...
-
-    @property
-    def _drawn_and_scored(self) -> Callable[..., tuple[_Draw, Tensor]]: ...
+    def _drawn(self, asked: DrawRequest) -> tuple[_Draw, Any]:
+        """The draw, and its log-prob or else None."""
 
 
 class Sampling:
@@ -37,7 +48,7 @@ class Sampling:
         noise: Noise = None,
     ) -> _Draw:
         """A draw that carries no gradient."""
-        return self._drawn("sample", sample_shape, generator, noise)
+        return self._drawn(DrawRequest("sample", False, sample_shape, generator, noise))[0]
 
     def rsample(
         self: _Draws[_Draw],
@@ -50,7 +61,7 @@ class Sampling:
 
         Where the noise is Normal, `noise` may be its values, `"antithetic"` or `"sobol"`.
         """
-        return self._drawn("rsample", sample_shape, generator, noise)
+        return self._drawn(DrawRequest("rsample", False, sample_shape, generator, noise))[0]
 
     def sample_and_log_prob(
         self: _Draws[_Draw],
@@ -60,7 +71,7 @@ class Sampling:
         noise: Noise = None,
     ) -> tuple[_Draw, Tensor]:
         """A constant draw, and its log-prob, which carries the score-function gradient."""
-        return self._drawn_and_scored("sample", sample_shape, generator, noise, False)
+        return self._drawn(DrawRequest("sample", True, sample_shape, generator, noise))
 
     def rsample_and_log_prob(
         self: _Draws[_Draw],
@@ -75,4 +86,4 @@ class Sampling:
         With `path_only`, the parameters inside the log-prob are constants, and the gradient reaches
         them through the draw alone (Roeder, Wu and Duvenaud 2017). The values are the same.
         """
-        return self._drawn_and_scored("rsample", sample_shape, generator, noise, path_only)
+        return self._drawn(DrawRequest("rsample", True, sample_shape, generator, noise, path_only))

@@ -10,18 +10,20 @@ from torch.overrides import is_tensor_like
 
 from torchreparam._frame import pickling
 from torchreparam._frame.arguments import (
+    EMPTY,
     FLOATS,
     as_shape,
     check_same_device,
     common_shape,
     floating,
 )
-from torchreparam._frame.family import EMPTY, Family
+from torchreparam._frame.family import Family
 from torchreparam._frame.holding import held_rows
 from torchreparam._frame.kl import register
 from torchreparam._frame.lacking import Lacking
 from torchreparam._frame.protocol import blank, draw_then_score
 from torchreparam._frame.row_attributes import RowAttributes
+from torchreparam._frame.sampling import DrawRequest
 from torchreparam._ops.rows import categorical as ops
 from torchreparam._ops.rows import categorical_kl
 from torchreparam._ops.rows.row import Rows
@@ -122,7 +124,7 @@ class Categorical(
     ) -> tuple[Tensor, Tensor]:
         """Class indices, and their log-probs, which carry the score-function gradient."""
         if self._overrides("sample", "log_prob"):
-            return draw_then_score(self, "sample", sample_shape, generator)
+            return draw_then_score(self, DrawRequest("sample", True, sample_shape, generator))
         index, log_prob = self._draw(ops.LOG_PROB, sample_shape, generator)
         return index, log_prob
 

@@ -10,16 +10,8 @@ from torch.distributions import Distribution
 from torchreparam._frame.elementwise import fuses
 from torchreparam._frame.kl import FAMILY_OF, divergence, fused_kl, register
 from torchreparam._frame.lacking import Lacking, advising
-from torchreparam._frame.noise import Noise
-from torchreparam._frame.protocol import (
-    blank,
-    draw,
-    draw_and_score,
-    draw_then_score,
-    overrides,
-    sum_events,
-)
-from torchreparam._frame.sampling import Sampling
+from torchreparam._frame.protocol import blank, draw, draw_then_score, overrides, sum_events
+from torchreparam._frame.sampling import DrawRequest, Sampling
 
 _TorchIndependent = torch.distributions.Independent
 
@@ -85,31 +77,16 @@ class Independent(Sampling, _TorchIndependent, Lacking):
             return base._entropy(dims)
         return sum_events(advising(base, "entropy", base.entropy), dims)
 
-    def _drawn(
-        self, method: str, shape: Sequence[int], generator: torch.Generator | None, noise: Noise
-    ) -> Tensor:
-        base = self.base_dist
-        return advising(base, method, draw, base, method, shape, generator, noise)
-
-    def _drawn_and_scored(
-        self,
-        method: str,
-        sample_shape: Sequence[int],
-        generator: torch.Generator | None,
-        noise: Noise,
-        path_only: bool,
-    ) -> tuple[Tensor, Tensor]:
-        if overrides(self, Independent, method, "log_prob"):
-            return draw_then_score(self, method, sample_shape, generator, noise, path_only)
-        base, dims = unwrapped(self, method, "log_prob")
-        op = fuses(base, f"{method}_and_log_prob") and base._fused_op(method, path_only)
+    def _drawn(self, asked: DrawRequest) -> tuple[Tensor, Any]:
+        if not asked.is_scored:
+            return draw(self.base_dist, asked)
+        if overrides(self, Independent, asked.method, "log_prob"):
+            return draw_then_score(self, asked)
+        base, dims = unwrapped(self, asked.method, "log_prob")
+        op = fuses(base, asked.name) and base._op_for(asked)
         if op:
-            value, log_prob = base._draw(
-                op, sample_shape, generator, noise, dims, method == "sample"
-            )
-            return value, log_prob
-        arguments = base, method, sample_shape, generator, noise, path_only
-        value, log_prob = advising(base, f"{method}_and_log_prob", draw_and_score, *arguments)
+            return base._draw(op, asked, dims)
+        value, log_prob = draw(base, asked)
         return value, sum_events(log_prob, dims)
 
 

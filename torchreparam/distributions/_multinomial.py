@@ -10,15 +10,17 @@ from torch.overrides import is_tensor_like
 
 from torchreparam._frame import pickling
 from torchreparam._frame.arguments import (
+    EMPTY,
     FLOATS,
     as_shape,
     check_same_device,
     common_shape,
     result_dtype,
 )
-from torchreparam._frame.family import EMPTY, Family
+from torchreparam._frame.family import Family
 from torchreparam._frame.lacking import Lacking
 from torchreparam._frame.protocol import blank, draw_then_score
+from torchreparam._frame.sampling import DrawRequest
 from torchreparam._ops.engine.devices import density_dtype
 from torchreparam._ops.engine.left_out import by_row
 from torchreparam._ops.engine.validate import holds, require
@@ -97,7 +99,7 @@ class Multinomial(Family, _TorchMultinomial, Lacking, parameters=("logits", "pro
         """Counts, and their log-prob, which carries the score-function gradient. It is that of the
         exact counts, even where the dtype rounds them."""
         if self._overrides("sample", "log_prob"):
-            return draw_then_score(self, "sample", sample_shape, generator)
+            return draw_then_score(self, DrawRequest("sample", True, sample_shape, generator))
         rows = self._held()
         counts, dtype = self._draw(rows, sample_shape, generator), rows.tensor.dtype
         return counts.to(dtype, copy=True), ops.log_prob(

@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,10 +14,9 @@ from torch.distributions import constraints
 from torchreparam._frame.arguments import FLOATS
 from torchreparam._frame.forms import Formed, applied, describe, formed
 from torchreparam._frame.lacking import advising
-from torchreparam._frame.noise import Noise
 from torchreparam._frame.own_draws import made_for
-from torchreparam._frame.protocol import draw, draw_and_score, draw_then_score, overrides
-from torchreparam._frame.sampling import Sampling
+from torchreparam._frame.protocol import draw, draw_then_score, overrides
+from torchreparam._frame.sampling import DrawRequest, Sampling
 from torchreparam._ops.engine.forms import LOG, Form
 from torchreparam._ops.engine.saving import gradients_are_off
 from torchreparam.nn import _arguments, _forms
@@ -279,25 +278,10 @@ class Distribution(Sampling, Stored):
         is_kept = isinstance(result, td.Distribution) and gradients_are_off()  # as from `expand`
         return snapshot(result) if is_kept else result
 
-    def _drawn(
-        self, method: str, shape: Sequence[int], generator: torch.Generator | None, noise: Noise
-    ) -> Tensor:
-        distribution = live(self)
-        return advising(distribution, method, draw, distribution, method, shape, generator, noise)
-
-    def _drawn_and_scored(
-        self,
-        method: str,
-        shape: Sequence[int],
-        generator: torch.Generator | None,
-        noise: Noise,
-        path_only: bool,
-    ) -> tuple[Tensor, Tensor]:
-        if overrides(self, Distribution, method, "log_prob"):
-            return draw_then_score(self, method, shape, generator, noise, path_only)
-        distribution = live(self)
-        arguments = distribution, method, shape, generator, noise, path_only
-        return advising(distribution, f"{method}_and_log_prob", draw_and_score, *arguments)
+    def _drawn(self, asked: DrawRequest) -> tuple[Tensor, Any]:
+        if asked.is_scored and overrides(self, Distribution, asked.method, "log_prob"):
+            return draw_then_score(self, asked)
+        return draw(live(self), asked)
 
 
 def live(source: Callable[[], Any]) -> Any:

@@ -7,17 +7,15 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from torchreparam._frame.arguments import as_shape
-from torchreparam._frame.noise import Noise
 from torchreparam._frame.own_draws import is_remembered
 from torchreparam._frame.pickling import check_format
 from torchreparam._frame.protocol import distribution_of
-from torchreparam._frame.sampling import Sampling
+from torchreparam._frame.sampling import DrawRequest, Sampling
 from torchreparam._ops.engine.saving import gradients_are_off
 from torchreparam.nn import _joint_methods
 from torchreparam.nn._distribution import Distribution
 from torchreparam.nn._kl import refuse_in_torch, total_kl
-from torchreparam.nn._members import add_up, current, using
+from torchreparam.nn._members import current, using
 from torchreparam.nn._snapshot import snapshot
 
 Values = list[Tensor] | dict[Any, Tensor]
@@ -177,30 +175,17 @@ class Joint(Sampling, torch.nn.Module):
             )
         return given
 
-    def _drawn(
-        self, method: str, shape: Sequence[int], generator: torch.Generator | None, noise: Noise
-    ) -> Values:
-        arguments = method, False, as_shape("sample_shape", shape), generator, noise, False
-        if method == "rsample":
-            return self._contained(_joint_methods.drawn(self._current(), *arguments)[0])
+    def _drawn(self, asked: DrawRequest) -> tuple[Values, Any]:
+        if asked.name != "sample":
+            values, log_prob = _joint_methods.drawn(self._current(), asked)
+            return self._contained(values), log_prob
         with torch.no_grad():
-            values, _ = _joint_methods.drawn(self._current(), *arguments)
+            values, _ = _joint_methods.drawn(self._current(), asked)
         # no_grad does not stop a forward-mode tangent. A draw that is remembered has been detached.
-        return self._contained(
-            {key: each if is_remembered(each) else each.detach() for key, each in values.items()}
-        )
-
-    def _drawn_and_scored(
-        self,
-        method: str,
-        shape: Sequence[int],
-        generator: torch.Generator | None,
-        noise: Noise,
-        path_only: bool,
-    ) -> tuple[Values, Tensor]:
-        arguments = method, True, as_shape("sample_shape", shape), generator, noise, path_only
-        values, terms = _joint_methods.drawn(self._current(), *arguments)
-        return self._contained(values), add_up(terms)
+        still = {
+            key: each if is_remembered(each) else each.detach() for key, each in values.items()
+        }
+        return self._contained(still), None
 
 
 refuse_in_torch(Distribution, Joint)

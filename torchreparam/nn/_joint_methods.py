@@ -9,10 +9,12 @@ from torch import Tensor
 from torch import distributions as td
 
 from torchreparam._frame import own_draws
+from torchreparam._frame.arguments import as_shape
 from torchreparam._frame.elementwise import Elementwise
 from torchreparam._frame.lacking import lacks
 from torchreparam._frame.noise import Noise, chosen_noise
-from torchreparam._frame.protocol import distribution_of, draw, draw_and_score, sum_events
+from torchreparam._frame.protocol import distribution_of, draw, sum_events
+from torchreparam._frame.sampling import DrawRequest
 from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.elementwise import working_dtype
 from torchreparam._ops.engine.noise import NORMAL, leader
@@ -20,25 +22,15 @@ from torchreparam.distributions._independent import unwrapped
 from torchreparam.nn._members import Kind, Parts, add_up, as_distribution, naming, shape_of, using
 
 
-def drawn(
-    members: Mapping[Any, Any],
-    method: str,
-    scored: bool,
-    sample_shape: torch.Size,
-    generator: torch.Generator | None,
-    noise: Noise,
-    path_only: bool,
-) -> tuple[dict[Any, Tensor], list[Tensor]]:
-    """The values by key, and the terms of their log-prob if they are `scored`."""
-
-    def op_of(family: Any) -> Any:
-        return family._ops.drawing(method, path_only) if scored else family._ops.rsample
-
+def drawn(members: Mapping[Any, Any], asked: DrawRequest) -> tuple[dict[Any, Tensor], Any]:
+    """The values by key, and their total log-prob or else None."""
+    method, is_scored, sizes, generator, noise, path_only = asked
+    sample_shape = as_shape("sample_shape", sizes)
     randomness = {} if noise is None else _noises(members, noise, sample_shape, generator)
     groups: dict[Kind, dict[Any, Parts]] = {}
     values, terms = {}, []
     for key, member in members.items():
-        op = type(member) is tuple and op_of(member[0][0])
+        op = type(member) is tuple and member[0][0]._ops.drawing(method, is_scored, path_only)
         if op:
             groups.setdefault(member[0], {})[key] = member
             (family, dtype, _), tensors, forms, shape, _ = member
@@ -49,27 +41,27 @@ def drawn(
                 randomness[key] = op.randomness(tensors, sample_shape + shape, dtype, generator)
             continue
         member = as_distribution(member)
-        arguments = member, method, sample_shape, generator, randomness.get(key)
         if method == "rsample" and not member.has_rsample:
             raise NotImplementedError(f"member {key!r}: {lacks(type(member), method)}")
-        if scored:
-            name = f"{method}_and_log_prob"
-            values[key], log_prob = using(key, member, name, draw_and_score, *arguments, path_only)
+        own = DrawRequest(
+            method, is_scored, sample_shape, generator, randomness.get(key), path_only
+        )
+        values[key], log_prob = naming(key, draw, member, own)
+        if is_scored:
             terms.append(sum_events(log_prob, len(member.batch_shape)))
-        else:
-            values[key] = using(key, member, method, draw, *arguments)
     totals = []
     for (family, dtype, _), group in groups.items():
         given = [randomness[key] for key in group if key in randomness]
         calls = [(each[2], (*sample_shape, *each[3]), len(each[3])) for each in group.values()]
         flat = [tensor for each in group.values() for tensor in each[1]]
-        outputs = op_of(family).over(flat, calls, dtype, generator, given)
+        op = family._ops.drawing(method, is_scored, path_only)
+        outputs = op.over(flat, calls, dtype, generator, given)
         values.update(zip(group, outputs, strict=False))
         totals += outputs[len(calls) :]
         for key, (_, tensors, forms, _, built) in group.items() if family._ops.own_log_prob else ():
             if own_draws.can_remember(*tensors):
                 own_draws.remember(values[key], built._maker, randomness[key], forms, tensors)
-    return values, totals + terms
+    return values, add_up(totals + terms) if is_scored else None
 
 
 def log_prob(members: Mapping[Any, Any], values: Any) -> Tensor:

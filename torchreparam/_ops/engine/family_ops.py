@@ -5,6 +5,7 @@ from typing import Any
 
 from torchreparam._ops.engine.domains import REAL, Domain
 from torchreparam._ops.engine.elementwise import Op
+from torchreparam._ops.engine.noise import NORMAL
 
 
 class FamilyOps:
@@ -42,6 +43,8 @@ class FamilyOps:
             return {name: known[name] for name in names if name != "self"}
 
         self.parameters, self.value, self.noise = parameters, value, noise
+        #: Whether a caller may choose the noise. Each of the choices is Normal noise.
+        self.takes_noise = noise == NORMAL
         self.positive_places = [
             at for at, each in enumerate(parameters.values()) if each.is_positive
         ]
@@ -62,8 +65,10 @@ class FamilyOps:
         unformed = op("kl_of_scales", named_by("kl_of_scales", pair), summed=0)
         self.kl: Op | None = kl or op("kl", named_by("kl", pair), summed=0, unformed=unformed)
 
-    def drawing(self, method: str, path_only: bool) -> Op | None:
-        """The op of `sample_and_log_prob` or `rsample_and_log_prob`."""
+    def drawing(self, method: str, is_scored: bool, path_only: bool) -> Op | None:
+        """The op of `sample` or `rsample`, alone or with the log-prob."""
+        if not is_scored:
+            return self.rsample
         if method == "sample":
             return self.sample_and_log_prob
         return self.path_only if path_only else self.rsample_and_log_prob
