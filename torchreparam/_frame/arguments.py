@@ -61,6 +61,11 @@ def broadcastable(a: torch.Size, b: torch.Size) -> bool:
     return all(x == y or x == 1 or y == 1 for x, y in zip(a[::-1], b[::-1], strict=False))
 
 
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(size == wanted or size == 1 for size, wanted in pairs)
+
+
 def check_same_device(**tensors: Tensor) -> None:
     """As in torch, a 0-dim CPU tensor goes with any device."""
     placed = {name: each.device for name, each in tensors.items() if each.dim() or not each.is_cpu}

@@ -42,7 +42,7 @@ class Elementwise(Sampling, Parameters):
 
     #: torch's `sample` has the dtype of the first parameter, whatever the others have.
     _samples_as_first: ClassVar[bool] = False
-    #: A Joint gives the kernels a member of torch's own class too.
+    #: A Joint gives the kernels a member of torch's own class too, so it has their stream.
     _draws_for_namesake: ClassVar[bool] = False
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -248,15 +248,20 @@ class Elementwise(Sampling, Parameters):
 
     def _entropy(self, event_dims: int) -> Tensor:
         op: Any = self._ops.entropy
-        (tensors, forms), places = self._held(), self._ops.entropy_places
-        dtype = result_dtype(*[(tensors[index].dtype, True) for index in places])
-        arguments = [floating(self._names[index], tensors[index], dtype) for index in places]
-        own_forms = [forms[index] for index in places]
-        return op(arguments, own_forms, self._shape(), dtype, event_dims)[0]
+        names, tensors, forms = self._ops.for_entropy(self._names, *self._held())
+        dtype = result_dtype(*[(each.dtype, True) for each in tensors])
+        arguments = [floating(*named, dtype) for named in zip(names, tensors, strict=True)]
+        return op(arguments, forms, self._shape(), dtype, event_dims)[0]
 
     @classmethod
     def _check_kl(cls, p: Sequence[Tensor], q: Sequence[Tensor]) -> None:
         """Raises if the parameters that the KL's op leaves out keep it from being the KL."""
+
+    @classmethod
+    def _as_kind_of(cls, own: Any, other: Any, shape: torch.Size) -> Any:
+        """`own`, which is of this family, recast so that a KL rule takes it beside `other`. The KL
+        will be summed over all of `shape`, which is that of a draw."""
+        return own
 
     def _tail(
         self, formula: Callable[..., Tensor], value: Tensor, validates: bool = True

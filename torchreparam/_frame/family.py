@@ -10,8 +10,8 @@ from torch.distributions import Distribution
 from torchreparam._frame.arguments import EMPTY, broadcastable
 from torchreparam._frame.holding import yield_to_module
 from torchreparam._frame.protocol import overrides
-from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.distributed import is_distributed
+from torchreparam._ops.engine.validate import holds, is_abstract
 
 
 class Family(Distribution):
@@ -74,9 +74,7 @@ class Family(Distribution):
     def _validate_sample(self, value: Tensor) -> None:
         """torch's check branches on the values, so where there are none the program gets an
         assertion in its place. Nor can it read a DTensor."""
-        if not (
-            isinstance(value, Tensor) and (validate.is_abstract(value) or is_distributed(value))
-        ):
+        if not isinstance(value, Tensor) or not (is_abstract(value) or is_distributed(value)):
             return super()._validate_sample(value)
         batch, event = self.batch_shape, self.event_shape
         has_event = value.shape[value.dim() - len(event) :] == event
@@ -87,7 +85,7 @@ class Family(Distribution):
             )
         support: Any = self.support
         message = "value must lie within the distribution's support"
-        if not validate.holds(support.check(value), message):
+        if not holds(support.check(value), message):
             raise ValueError(f"{message}, {support}, but is:\n{value}")
 
     def _validate_parameters(self) -> None:

@@ -15,8 +15,10 @@ from torchreparam._frame.arguments import (
     floating,
     result_dtype,
 )
-from torchreparam._frame.parameters import Held
+from torchreparam._frame.elementwise import Elementwise
+from torchreparam._frame.parameters import Forms, Held
 from torchreparam._frame.protocol import distribution_of
+from torchreparam._ops.engine.elementwise import Op
 from torchreparam._runtime._torch_private import kl_rule, run_while_tracing
 
 #: The family of each class whose KL is known to be the fused one. A subclass may have its own rule.
@@ -49,6 +51,16 @@ def kl_divergence(p: Any, q: Any) -> Tensor:
             f"{why}. Estimate it as `(p.log_prob(x) - q.log_prob(x)).mean(0)` with "
             "`x = p.rsample((n,))`, or add a rule with torch.distributions.register_kl"
         ) from error
+
+
+def summed_kl(p: td.Distribution, q: td.Distribution) -> Tensor:
+    """Over every dimension of p, so it does not matter which of them each side calls its event."""
+    shape = p.batch_shape + p.event_shape
+
+    def recast(own: Any, other: Any) -> Any:
+        return FAMILY_OF.get(type(own), Elementwise)._as_kind_of(own, other, shape)
+
+    return kl_divergence(recast(p, q), recast(q, p)).sum()
 
 
 def divergence(p: td.Distribution, q: td.Distribution) -> Tensor:
@@ -94,15 +106,23 @@ def held_as(family: Any, distribution: Any) -> Held:
     return [getattr(distribution, name) for name in family._names], family._forms
 
 
+def kl_call(family: Any, p: Held, q: Held) -> tuple[Op, list[Tensor], Forms]:
+    """The op of the KL between two of the family, and its arguments and their forms."""
+    family._check_kl(p[0], q[0])
+    op = family._ops.kl
+    count = len(op.domains) // 2
+    forms = p[1][:count] + q[1][:count]
+    is_unformed = op.unformed is not None and not any(forms)
+    return op.unformed if is_unformed else op, [*p[0][:count], *q[0][:count]], forms
+
+
 def fused_kl(family: Any, p: td.Distribution, q: td.Distribution, event_dims: int) -> Tensor:
     shape, q_shape = p.batch_shape + p.event_shape, q.batch_shape + q.event_shape
-    batched, count = (len(shape) > 0, len(q_shape) > 0), len(family._ops.kl.domains) // 2
+    batched = len(shape) > 0, len(q_shape) > 0
     if q_shape and q_shape != shape:
         shape = common_shape(p=shape, q=q_shape)
-    (of_p, p_forms), (of_q, q_forms) = held_as(family, p), held_as(family, q)
-    family._check_kl(of_p, of_q)
-    arguments, forms = [*of_p[:count], *of_q[:count]], p_forms[:count] + q_forms[:count]
-    dtype = arguments[0].dtype
+    op, arguments, forms = kl_call(family, held_as(family, p), held_as(family, q))
+    dtype, count = arguments[0].dtype, len(arguments) // 2
     if dtype not in FLOATS or not all(each.dtype == dtype and each.is_cpu for each in arguments):
         names = [f"{side}.{name}" for side in "pq" for name in family._names[:count]]
         named = dict(zip(names, arguments, strict=True))
@@ -111,4 +131,4 @@ def fused_kl(family: Any, p: td.Distribution, q: td.Distribution, event_dims: in
             *((each.dtype, batched[at // count]) for at, each in enumerate(arguments))
         )
         arguments = [floating(name, each, dtype) for name, each in named.items()]
-    return family._ops.kl.taking(forms)(arguments, forms, shape, dtype, event_dims)[0]
+    return op(arguments, forms, shape, dtype, event_dims)[0]

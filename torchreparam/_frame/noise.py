@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from torchreparam._frame.arguments import broadcasts_to
 from torchreparam._frame.sobol import sobol_normals
 from torchreparam._ops.engine.devices import together
 from torchreparam._ops.engine.distributed import agreed, is_distributed
@@ -73,8 +74,7 @@ def _given(noise: Tensor, shape: Sequence[int], dtype: torch.dtype, like: Tensor
         raise ValueError(
             f"noise is on {noise.device}, but the parameters are on {like.device}: move it there"
         )
-    sizes = zip(noise.shape[::-1], shape[::-1], strict=False)
-    if noise.dim() > len(shape) or any(own != wanted and own != 1 for own, wanted in sizes):
+    if not broadcasts_to(noise.shape, shape):
         raise ValueError(
             f"noise of shape {tuple(noise.shape)} doesn't broadcast to the draw's {tuple(shape)}: "
             "reshape it, or pass its leading dimensions as sample_shape"

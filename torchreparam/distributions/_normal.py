@@ -1,6 +1,7 @@
 """The Normal distribution, and `torch.normal` with gradients."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,6 +67,14 @@ class Normal(Elementwise, td.Normal, Lacking, ops=OPS):
     def icdf(self, value: Tensor) -> Tensor:
         """The quantile, for probabilities down to the smallest that the dtype holds."""
         return self._tail(normal_tails.icdf, value, validates=False)
+
+    @classmethod
+    def _as_kind_of(cls, own: Any, other: Any, shape: torch.Size) -> Any:
+        """torch has no rule between a Normal and a multivariate one."""
+        if not isinstance(other, td.MultivariateNormal | td.LowRankMultivariateNormal):
+            return own
+        own = own.expand(shape)
+        return td.MultivariateNormal(own.loc, scale_tril=own.scale.diag_embed())
 
 
 register_family(Normal, td.Normal)

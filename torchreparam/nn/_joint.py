@@ -1,6 +1,7 @@
 """Independent members of any shapes, as one distribution."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ from torchreparam._frame.sampling import DrawRequest, Sampling
 from torchreparam._ops.engine.saving import gradients_are_off
 from torchreparam.nn import _joint_methods
 from torchreparam.nn._distribution import Distribution
-from torchreparam.nn._kl import refuse_in_torch, total_kl
 from torchreparam.nn._members import current, using
 from torchreparam.nn._snapshot import snapshot
 
@@ -91,10 +91,8 @@ class Joint(Sampling, torch.nn.Module):
         return iter(self._contained(self._by_key()))
 
     def __getitem__(self, key: Any) -> Any:
-        if (
-            isinstance(key, slice) or key not in self._entries
-        ):  # a list's negative index or slice, or an error
-            return self._contained(self._by_key())[key]
+        if isinstance(key, slice) or key not in self._entries:
+            return self._contained(self._by_key())[key]  # a negative index, a slice, or an error
         entry = self._entries[key]
         return self.members._modules[entry] if type(entry) is str else entry
 
@@ -148,7 +146,7 @@ class Joint(Sampling, torch.nn.Module):
             priors = self._keyed("q", q._contained(q._current(for_kl=True)))
         else:
             priors = dict.fromkeys(self._entries, current({"q": q}, for_kl=True)["q"])
-        return total_kl(self._current(for_kl=True), priors)
+        return _joint_methods.kl(self._current(for_kl=True), priors)
 
     def _distributions(self) -> dict[Any, Any]:
         return {key: distribution_of(key, each) for key, each in self._by_key().items()}
@@ -182,10 +180,17 @@ class Joint(Sampling, torch.nn.Module):
         with torch.no_grad():
             values, _ = _joint_methods.drawn(self._current(), asked)
         # no_grad does not stop a forward-mode tangent. A draw that is remembered has been detached.
-        still = {
-            key: each if is_remembered(each) else each.detach() for key, each in values.items()
-        }
-        return self._contained(still), None
+        values = {key: x if is_remembered(x) else x.detach() for key, x in values.items()}
+        return self._contained(values), None
 
 
-refuse_in_torch(Distribution, Joint)
+def _refuse_module(p: Any, q: Any) -> Tensor:
+    raise NotImplementedError(
+        f"torch's kl_divergence takes no module, but got {type(p).__name__} and "
+        f"{type(q).__name__}: use torchreparam.kl_divergence"
+    )
+
+
+for _ours, _other in product((Distribution, Joint), (td.Distribution, torch.nn.Module)):
+    td.register_kl(_ours, _other)(_refuse_module)
+    td.register_kl(_other, _ours)(_refuse_module)

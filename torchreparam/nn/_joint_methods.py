@@ -1,6 +1,6 @@
-"""A Joint's draws, log-prob and entropy, from its current members: one call for each batch."""
+"""A Joint's draws, log-prob, entropy and KL, from its current members: one call for each batch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -9,17 +9,22 @@ from torch import Tensor
 from torch import distributions as td
 
 from torchreparam._frame import own_draws
-from torchreparam._frame.arguments import as_shape
+from torchreparam._frame.arguments import as_shape, broadcasts_to
 from torchreparam._frame.elementwise import Elementwise
+from torchreparam._frame.kl import kl_call, summed_kl
 from torchreparam._frame.lacking import lacks
 from torchreparam._frame.noise import Noise, chosen_noise
 from torchreparam._frame.protocol import distribution_of, draw, sum_events
 from torchreparam._frame.sampling import DrawRequest
 from torchreparam._ops.engine import validate
-from torchreparam._ops.engine.elementwise import working_dtype
-from torchreparam._ops.engine.noise import NORMAL, leader
+from torchreparam._ops.engine.devices import together
+from torchreparam._ops.engine.elementwise import Call, Op, working_dtype
+from torchreparam._ops.engine.noise import leader
 from torchreparam.distributions._independent import unwrapped
-from torchreparam.nn._members import Kind, Parts, add_up, as_distribution, naming, shape_of, using
+from torchreparam.nn._members import Kind, Parts, as_distribution, bare, naming, shape_of, using
+
+#: A member's part in a total: the op that will make it, the member's kind, and what the op takes.
+Pending = tuple[Op, Kind, Sequence[Tensor], Call]
 
 
 def drawn(members: Mapping[Any, Any], asked: DrawRequest) -> tuple[dict[Any, Tensor], Any]:
@@ -43,10 +48,8 @@ def drawn(members: Mapping[Any, Any], asked: DrawRequest) -> tuple[dict[Any, Ten
         member = as_distribution(member)
         if method == "rsample" and not member.has_rsample:
             raise NotImplementedError(f"member {key!r}: {lacks(type(member), method)}")
-        own = DrawRequest(
-            method, is_scored, sample_shape, generator, randomness.get(key), path_only
-        )
-        values[key], log_prob = naming(key, draw, member, own)
+        own = method, is_scored, sample_shape, generator, randomness.get(key), path_only
+        values[key], log_prob = naming(key, draw, member, DrawRequest(*own))
         if is_scored:
             terms.append(sum_events(log_prob, len(member.batch_shape)))
     totals = []
@@ -61,12 +64,12 @@ def drawn(members: Mapping[Any, Any], asked: DrawRequest) -> tuple[dict[Any, Ten
         for key, (_, tensors, forms, _, built) in group.items() if family._ops.own_log_prob else ():
             if own_draws.can_remember(*tensors):
                 own_draws.remember(values[key], built._maker, randomness[key], forms, tensors)
-    return values, add_up(totals + terms) if is_scored else None
+    return values, _add_up(totals + terms) if is_scored else None
 
 
 def log_prob(members: Mapping[Any, Any], values: Any) -> Tensor:
-    # By kind: the arguments, the calls, and by key the values that are yet to be validated.
-    groups: dict[Kind, tuple[list[Tensor], list[Any], dict[Any, Tensor]]] = {}
+    pending: list[Pending] = []
+    unchecked: dict[int, dict[Any, Tensor]] = {}  # by what validation asks, then by key
     terms, sample_shape = [], None
     for key, member in members.items():
         value, is_parts = values[key], type(member) is tuple
@@ -90,38 +93,71 @@ def log_prob(members: Mapping[Any, Any], values: Any) -> Tensor:
             terms.append(sum_events(found, found.dim() - len(sample_shape)))
             continue
         kind, tensors, forms, _, built = member
-        arguments, calls, unchecked = groups.get(kind) or groups.setdefault(kind, ([], [], {}))
+        ops = kind[0]._ops
         if built is not None and kind[0]._to_score is not Elementwise._to_score:
             value, *tensors = naming(key, built._to_score, value)[0]
         elif built is not None and built._validate_args:
-            unchecked[key] = value
-        arguments.append(value)
-        arguments += tensors
-        calls.append(((None, *forms), (), len(shape)))
-    totals = []
-    for (family, dtype, _), (arguments, calls, unchecked) in groups.items():
-        _validate(family._ops.value.check, unchecked)
-        totals += family._ops.log_prob.over(arguments, calls, dtype)
-    return add_up(totals + terms)
+            unchecked.setdefault(ops.value.check, {})[key] = value
+        pending.append((ops.log_prob, kind, (value, *tensors), ((None, *forms), (), len(shape))))
+    for check, by_key in unchecked.items():
+        _validate(check, by_key)
+    return _total(pending, terms)
 
 
 def entropy(members: Mapping[Any, Any]) -> Tensor:
-    groups: dict[Kind, tuple[list[Tensor], list[Any]]] = {}
+    pending: list[Pending] = []
     terms = []
     for key, member in members.items():
         if type(member) is tuple and member[0][0]._ops.entropy is not None:
             kind, tensors, forms, shape, _ = member
-            (arguments, calls), places = (
-                groups.setdefault(kind, ([], [])),
-                kind[0]._ops.entropy_places,
-            )
-            arguments += [tensors[at] for at in places]
-            calls.append(([forms[at] for at in places], shape, len(shape)))
+            tensors, forms = kind[0]._ops.for_entropy(tensors, forms)
+            pending.append((kind[0]._ops.entropy, kind, tensors, (forms, shape, len(shape))))
         else:
             member = as_distribution(member)
             terms.append(using(key, member, "entropy", member.entropy).sum())
-    totals = [kind[0]._ops.entropy.over(*group, kind[1])[0] for kind, group in groups.items()]
-    return add_up(totals + terms)
+    return _total(pending, terms)
+
+
+def kl(members: Mapping[Any, Any], priors: Any) -> Tensor:
+    pending: list[Pending] = []
+    terms = []
+    for key, p in members.items():
+        q = priors[key]
+        shape, q_shape = shape_of(p), shape_of(q)
+        if q_shape and q_shape != shape and not broadcasts_to(q_shape, shape):
+            raise ValueError(
+                f"q of shape {tuple(q_shape)} does not broadcast to member {key!r} of shape "
+                f"{tuple(shape)}"
+            )
+        if type(p) is tuple and type(q) is tuple and p[0][:2] == q[0][:2] and p[0][0]._ops.kl:
+            op, arguments, forms = naming(key, kl_call, p[0][0], p[1:3], q[1:3])
+            pending.append((op, p[0], arguments, (forms, shape, len(shape))))
+        else:
+            pair = bare(as_distribution(p)), bare(as_distribution(q))
+            terms.append(naming(key, summed_kl, *pair))
+    return _total(pending, terms)
+
+
+def _total(pending: Sequence[Pending], terms: list[Tensor]) -> Tensor:
+    """The parts that share an op, a dtype and a device come from one call."""
+    batches: dict[Any, tuple[Op, list[Tensor], list[Call]]] = {}
+    for op, (_, dtype, place), arguments, call in pending:
+        _, flat, calls = batches.setdefault((dtype, place, op.name), (op, [], []))
+        flat += arguments
+        calls.append(call)
+    totals = [op.over(flat, calls, key[0])[0] for key, (op, flat, calls) in batches.items()]
+    return _add_up(totals + terms)
+
+
+def _add_up(terms: Sequence[Tensor]) -> Tensor:
+    """In the widest of their dtypes, which torch would not take from a 0-dim term."""
+    if len(terms) == 1:
+        return terms[0]
+    dtype = terms[0].dtype
+    for term in terms:
+        dtype = torch.promote_types(dtype, term.dtype)
+    working = torch.promote_types(dtype, torch.float32)
+    return torch.stack([term.to(working) for term in together(terms)]).sum(0).to(dtype)
 
 
 def _may_be_own(distribution: Any, value: Tensor) -> bool:
@@ -130,9 +166,7 @@ def _may_be_own(distribution: Any, value: Tensor) -> bool:
 
 def _validate(check: int, checked: dict[Any, Tensor]) -> None:
     message = "must lie in the support, and not be NaN"
-    if checked and not validate.all_inside(
-        [*checked.values()], [check] * len(checked), f"value {message}"
-    ):
+    if not validate.all_inside([*checked.values()], [check] * len(checked), f"value {message}"):
         key = next(key for key, value in checked.items() if not validate.inside(value, check).all())
         raise ValueError(f"value of member {key!r} {message}")
 
@@ -166,6 +200,6 @@ def _tensors_for_noise(key: Any, member: Any) -> Any:
         inner: Any = distribution_of(key, member)
         inner = unwrapped(inner)[0] if isinstance(inner, td.Independent) else inner
         family, tensors = type(inner), inner._held()[0] if isinstance(inner, Elementwise) else None
-    if tensors is None or family._ops.noise != NORMAL:
+    if tensors is None or not family._ops.takes_noise:
         raise TypeError(f"member {key!r}, a {family.__name__}, takes no noise=: draw from it apart")
     return tensors

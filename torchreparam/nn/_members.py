@@ -13,21 +13,12 @@ from torchreparam._frame.kl import FAMILY_OF, held_as
 from torchreparam._frame.lacking import advising
 from torchreparam._frame.parameters import Forms
 from torchreparam._frame.protocol import distribution_of, overrides
-from torchreparam._ops.engine.devices import together
 from torchreparam._ops.engine.saving import is_recorded
 from torchreparam.distributions._independent import Independent, unwrapped
-from torchreparam.nn import _families
 from torchreparam.nn._distribution import Distribution
 
-_METHODS = (
-    "sample",
-    "rsample",
-    "log_prob",
-    "entropy",
-    "sample_and_log_prob",
-    "rsample_and_log_prob",
-)
-_OURS = (_families.Normal, Distribution)
+_DRAWS = ("sample", "rsample", "sample_and_log_prob", "rsample_and_log_prob")
+_METHODS = (*_DRAWS, "log_prob", "entropy")
 
 #: What the members of a batch share: an elementwise family, a dtype, and a device (True for CPUs).
 Kind = tuple[Any, torch.dtype, Any]
@@ -37,10 +28,10 @@ Parts = tuple[Kind, Sequence[Tensor], Forms, torch.Size, Any]
 
 def current(members: Mapping[Any, Any], for_kl: bool = False) -> dict[Any, Any]:
     """Each member's `Parts` if the kernels can take it among others, or else its distribution."""
-    is_eager = not is_recorded()
+    classes = () if is_recorded() else {*map(type, members.values())}
+    plain = [kind for kind in classes if _only_constructs(kind)]
     return {
-        key: (is_eager and type(member) in _OURS and _stored_parts(member))
-        or _built(key, member, for_kl)
+        key: (type(member) in plain and _stored_parts(member)) or _built(key, member, for_kl)
         for key, member in members.items()
     }
 
@@ -54,6 +45,20 @@ def as_distribution(member: Any) -> Any:
         return member
     (family, _, _), tensors, forms, _, distribution = member
     return family._from_parts(tensors, forms, False) if distribution is None else distribution
+
+
+def bare(distribution: Any, *methods: str) -> Any:
+    """Without the plain Independents around it. A Joint sums every dimension anyway."""
+    is_wrapped = type(distribution) in (Independent, td.Independent)
+    return unwrapped(distribution, *methods)[0] if is_wrapped else distribution
+
+
+def _only_constructs(kind: type) -> bool:
+    """Whether it is a class of modules that makes and uses its distribution as ours does."""
+    return issubclass(kind, Distribution) and all(
+        getattr(kind, name) is getattr(Distribution, name)
+        for name in ("__call__", "forward", *_METHODS)
+    )
 
 
 def _stored_parts(module: Distribution) -> Parts | None:
@@ -82,16 +87,11 @@ def _stored_parts(module: Distribution) -> Parts | None:
 
 
 def _built(key: Any, member: Any, for_kl: bool) -> Any:
-    if (
-        isinstance(member, Distribution)
-        and not for_kl
-        and overrides(member, Distribution, *_METHODS)
-    ):
+    is_module = isinstance(member, Distribution)
+    if is_module and not for_kl and overrides(member, Distribution, *_METHODS):
         return member
-    inner: Any
-    inner = distribution = distribution_of(key, member)
-    if type(distribution) in (Independent, td.Independent):  # a Joint sums every dimension anyway
-        inner, _ = unwrapped(distribution, *_METHODS)
+    distribution = distribution_of(key, member)
+    inner = bare(distribution, *_METHODS)
     family = FAMILY_OF.get(type(inner))
     if not for_kl and fuses(inner, *_METHODS) and not inner._own_constraints:
         family = inner._family
@@ -106,17 +106,6 @@ def _built(key: Any, member: Any, for_kl: bool) -> Any:
     ):
         return distribution
     return (family, dtype, place), tensors, forms, inner.batch_shape + inner.event_shape, inner
-
-
-def add_up(terms: Sequence[Tensor]) -> Tensor:
-    """In the widest of their dtypes, which torch would not take from a 0-dim term."""
-    if len(terms) == 1:
-        return terms[0]
-    dtype = terms[0].dtype
-    for term in terms:
-        dtype = torch.promote_types(dtype, term.dtype)
-    working = torch.promote_types(dtype, torch.float32)
-    return torch.stack([term.to(working) for term in together(terms)]).sum(0).to(dtype)
 
 
 def using(key: Any, member: Any, name: str, function: Callable[..., Any], *arguments: Any) -> Any:

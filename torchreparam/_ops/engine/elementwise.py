@@ -85,10 +85,6 @@ class Op:
             noise = savable(randomness)
         return self.plain(forms, shape, dtype, event_dims, noise, *arguments)
 
-    def taking(self, forms: Forms) -> "Op":
-        """The op to call with these forms."""
-        return self if self.unformed is None or any(forms) else self.unformed
-
     def randomness(
         self,
         arguments: Sequence[Tensor],

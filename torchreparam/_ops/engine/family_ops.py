@@ -1,6 +1,6 @@
 """A family's ops, each made from the formula that has its method's name."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchreparam._ops.engine.domains import REAL, Domain
@@ -59,11 +59,14 @@ class FamilyOps:
 
         of_entropy = named_by("entropy", parameters)
         self.entropy: Op | None = op("entropy", of_entropy, summed=0)
-        #: Where each of the entropy's arguments is among the parameters.
-        self.entropy_places = [[*parameters].index(name) for name in of_entropy]
+        self._entropy_places = [[*parameters].index(name) for name in of_entropy]
         pair = {f"{side}_{name}": each for side in "pq" for name, each in parameters.items()}
         unformed = op("kl_of_scales", named_by("kl_of_scales", pair), summed=0)
         self.kl: Op | None = kl or op("kl", named_by("kl", pair), summed=0, unformed=unformed)
+
+    def for_entropy(self, *columns: Sequence[Any]) -> list[list[Any]]:
+        """Of each list with an entry for each parameter, those of the entropy's arguments."""
+        return [[column[at] for at in self._entropy_places] for column in columns]
 
     def drawing(self, method: str, is_scored: bool, path_only: bool) -> Op | None:
         """The op of `sample` or `rsample`, alone or with the log-prob."""
