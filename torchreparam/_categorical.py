@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.rows import categorical as ops
-from torchreparam.distributions._categorical import as_rows
+from torchreparam.distributions._categorical import given_rows
 
 
 class MultinomialDraw(NamedTuple):
@@ -33,9 +33,7 @@ def multinomial(
     >>> sorted(indices.tolist()), log_prob.exp()
     ([0, 2], tensor([0.5000, 1.0000]))
     """
-    if (input is None) == (logits is None):
-        raise ValueError("Either `input` or `logits` must be specified, but not both.")
-    rows = as_rows("input", input, False) if logits is None else as_rows("logits", logits, True)
+    rows = given_rows("input", input, logits)
     if not isinstance(num_samples, int | torch.SymInt):
         try:
             num_samples = operator.index(num_samples)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import is_tensor_like
 
+from torchreparam._ops.rows.row import Rows
+
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 EMPTY = torch.Size()
 
@@ -81,6 +83,18 @@ def floating(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.is_complex():
         raise TypeError(f"{name} must be real, not {tensor.dtype}")
     return tensor.to(torch.promote_types(dtype, torch.float32))
+
+
+def as_rows(name: str, tensor: Any, is_logits: bool) -> Rows:
+    if not is_tensor_like(tensor):
+        raise TypeError(f"{name} must be a Tensor, not {type(tensor).__name__}")
+    if tensor.dim() < 1:
+        raise ValueError(f"`{name}` parameter must be at least one-dimensional.")
+    if tensor.shape[-1] == 0:
+        raise ValueError(
+            f"{name} must have at least one class, but has shape {tuple(tensor.shape)}"
+        )
+    return Rows(floating(name, tensor, torch.get_default_dtype()), is_logits)
 
 
 def result_dtype(*operands: tuple[torch.dtype, bool]) -> torch.dtype:

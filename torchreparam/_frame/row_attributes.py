@@ -4,16 +4,17 @@ The methods compute from the tensor that the distribution was given, whatever ha
 attribute that was handed out takes its place only once the caller has edited it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from torchreparam._frame.arguments import as_rows
 from torchreparam._frame.attribute_gradients import guard, refuse_watchers
 from torchreparam._ops.engine.left_out import by_row
 from torchreparam._ops.engine.saving import copy_of, is_recorded
-from torchreparam._ops.formulas.normal import displacement
+from torchreparam._ops.formulas.elementary import displacement
 from torchreparam._ops.rows.row import Rows
 from torchreparam._runtime._torch_private import is_in_backward, is_plain_eager, version_of
 
@@ -113,12 +114,6 @@ class RowAttributes:
                     rows = _with_edits(rows, self._rows, reading.rows)
         return rows
 
-    def _give_up(self, as_logits: bool) -> None:
-        """Afterwards `_rows` says only which attribute that was, and on what device."""
-        classes = self._num_events
-        self._hold(Rows(self._rows.tensor.new_empty(0, classes), as_logits), public=True)
-        self._given_up = True
-
     def _read(self, as_logits: bool) -> Tensor:
         if self._given_up:
             if as_logits == self._rows.is_logits:
@@ -173,6 +168,23 @@ class RowAttributes:
             if (each.is_reusable or not is_outside)
             and not _was_edited(source.tensor, each.source_version)
         )
+
+
+def row_attribute(as_logits: bool) -> Any:
+    """The property `logits`, or else `probs`."""
+
+    def assign(self: RowAttributes, given: Tensor) -> None:
+        self._hold(as_rows("logits" if as_logits else "probs", given, as_logits), public=True)
+        if self._given_up:
+            del self._given_up
+        self._batch_shape = given.shape[:-1]
+
+    def give_up(self: RowAttributes) -> None:
+        """Afterwards `_rows` says only which attribute that was, and on what device."""
+        self._hold(Rows(self._rows.tensor.new_empty(0, self._num_events), as_logits), public=True)
+        self._given_up = True
+
+    return property(lambda self: self._read(as_logits), assign, give_up)
 
 
 def _normalized(rows: Rows, as_logits: bool, shape: torch.Size) -> Tensor:

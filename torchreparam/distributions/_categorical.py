@@ -9,20 +9,13 @@ from torch import Tensor
 from torch.overrides import is_tensor_like
 
 from torchreparam._frame import pickling
-from torchreparam._frame.arguments import (
-    EMPTY,
-    FLOATS,
-    as_shape,
-    check_same_device,
-    common_shape,
-    floating,
-)
+from torchreparam._frame.arguments import EMPTY, as_rows, as_shape, check_same_device, common_shape
 from torchreparam._frame.family import Family
 from torchreparam._frame.holding import held_rows
 from torchreparam._frame.kl import register
 from torchreparam._frame.lacking import Lacking
 from torchreparam._frame.protocol import blank, draw_then_score
-from torchreparam._frame.row_attributes import RowAttributes
+from torchreparam._frame.row_attributes import RowAttributes, row_attribute
 from torchreparam._frame.sampling import DrawRequest
 from torchreparam._ops.rows import categorical as ops
 from torchreparam._ops.rows import categorical_kl
@@ -48,15 +41,15 @@ class Categorical(
     (tensor([-1.0986, -1.0986, -1.0986, -1.0986]), True)
     """
 
+    logits, probs = row_attribute(True), row_attribute(False)
+
     def __init__(
         self,
         probs: Tensor | None = None,
         logits: Tensor | None = None,
         validate_args: bool | None = None,
     ) -> None:
-        if (probs is None) == (logits is None):
-            raise ValueError("Either `probs` or `logits` must be specified, but not both.")
-        rows = as_rows("probs", probs, False) if logits is None else as_rows("logits", logits, True)
+        rows = given_rows("probs", probs, logits)
         rows = Rows(held_rows(rows.tensor), rows.is_logits)
         self._hold(rows, public=False)
         self._batch_shape, self._event_shape = rows.tensor.shape[:-1], EMPTY
@@ -66,30 +59,6 @@ class Categorical(
             if rows.name in self._own_parameters:
                 setattr(self, rows.name, self._read(rows.is_logits))
         self._start(self._batch_shape, EMPTY, validate_args)
-
-    @property  # type: ignore[override]
-    def logits(self) -> Tensor:
-        return self._read(True)
-
-    @logits.setter
-    def logits(self, logits: Tensor) -> None:
-        self._assign(Rows(as_parameter("logits", logits), True))
-
-    @logits.deleter
-    def logits(self) -> None:
-        self._give_up(True)
-
-    @property  # type: ignore[override]
-    def probs(self) -> Tensor:
-        return self._read(False)
-
-    @probs.setter
-    def probs(self, probs: Tensor) -> None:
-        self._assign(Rows(as_parameter("probs", probs), False))
-
-    @probs.deleter
-    def probs(self) -> None:
-        self._give_up(False)
 
     @property
     def _param(self) -> Tensor:
@@ -101,7 +70,7 @@ class Categorical(
 
     @property
     def mode(self) -> Tensor:
-        return self._to_batch(self._held().tensor.argmax(-1))
+        return filled_to(self._batch_shape, self._held().tensor.argmax(-1))
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Categorical":
         new = blank(self, Categorical, _instance)
@@ -133,14 +102,14 @@ class Categorical(
 
     def entropy(self) -> Tensor:
         self._bypass(uses_probs=True)
-        return self._to_batch(ops.score(self._held(), ops.ENTROPY, None)[0])
+        return filled_to(self._batch_shape, ops.score(self._held(), ops.ENTROPY, None)[0])
 
     def log_prob_and_entropy(self, value: Tensor) -> tuple[Tensor, Tensor]:
         """Both from one pass over the parameter, and with one backward pass."""
         if self._overrides("log_prob", "entropy"):
             return self.log_prob(value), self.entropy()
         log_prob, entropy = self._score(ops.LOG_PROB | ops.ENTROPY, value)
-        return log_prob, self._to_batch(entropy)
+        return log_prob, filled_to(self._batch_shape, entropy)
 
     def __getstate__(self) -> dict[str, Any]:
         own = (*self._STATE, "_event_shape")
@@ -172,12 +141,6 @@ class Categorical(
     def _new(self, *args: Any, **kwargs: Any) -> Tensor:
         return self._stored().tensor.new(*args, **kwargs)
 
-    def _assign(self, rows: Rows) -> None:
-        self._hold(rows, public=True)
-        if self._given_up:
-            del self._given_up
-        self._batch_shape = rows.tensor.shape[:-1]
-
     def _held(self) -> Rows:
         """What the methods compute from. Its batch shape broadcasts to the distribution's."""
         if not self._own_parameters:
@@ -185,11 +148,6 @@ class Categorical(
         return (
             Rows(self.logits, True) if "logits" in self._own_parameters else Rows(self.probs, False)
         )
-
-    def _to_batch(self, result: Tensor) -> Tensor:
-        if result.shape == self._batch_shape:
-            return result
-        return result.expand(self._batch_shape).clone()
 
     def _draw(
         self, request: int, sample_shape: Sequence[int], generator: torch.Generator | None
@@ -234,8 +192,7 @@ def _kl_categorical(p: _TorchCategorical, q: _TorchCategorical) -> Tensor:
         )
     check_same_device(p=p_rows.tensor, q=q_rows.tensor)
     shape = common_shape(p=p.batch_shape, q=q.batch_shape)
-    kl = categorical_kl.kl(p_rows, q_rows)
-    return kl if kl.shape == shape else kl.expand(shape).clone()
+    return filled_to(shape, categorical_kl.kl(p_rows, q_rows))
 
 
 def _rows_of(distribution: _TorchCategorical) -> Rows:
@@ -255,20 +212,11 @@ def _rows_of(distribution: _TorchCategorical) -> Rows:
 register(Categorical, _TorchCategorical, _kl_categorical)
 
 
-def as_parameter(name: str, tensor: Any) -> Tensor:
-    if not is_tensor_like(tensor):
-        raise TypeError(f"{name} must be a Tensor, not {type(tensor).__name__}")
-    if tensor.dim() < 1:
-        raise ValueError(f"`{name}` parameter must be at least one-dimensional.")
-    if tensor.shape[-1] == 0:
-        raise ValueError(
-            f"{name} must have at least one class, but has shape {tuple(tensor.shape)}"
-        )
-    return tensor if tensor.dtype in FLOATS else floating(name, tensor, torch.get_default_dtype())
-
-
-def as_rows(name: str, tensor: Any, is_logits: bool) -> Rows:
-    return Rows(as_parameter(name, tensor), is_logits)
+def given_rows(name: str, weights: Tensor | None, logits: Tensor | None) -> Rows:
+    """Whichever the caller gave. `name` is that of the weights' argument."""
+    if (weights is None) == (logits is None):
+        raise ValueError(f"Either `{name}` or `logits` must be specified, but not both.")
+    return as_rows(name, weights, False) if logits is None else as_rows("logits", logits, True)
 
 
 def rows_for(rows: Rows, shape: torch.Size) -> Rows:
@@ -278,12 +226,21 @@ def rows_for(rows: Rows, shape: torch.Size) -> Rows:
     return rows if tail == batch else Rows(rows.tensor.expand(*tail, -1), rows.is_logits)
 
 
-def _as_index(value: Tensor) -> Tensor:
+def filled_to(shape: torch.Size, result: Tensor) -> Tensor:
+    """A result of rows that were not broadcast. It is no view, so it can be edited in place."""
+    return result if result.shape == shape else result.expand(shape).clone()
+
+
+def check_value(value: Tensor) -> None:
     if not is_tensor_like(value):
         raise ValueError(f"value must be a Tensor, not {type(value).__name__}")
-    if value.dtype == torch.int64:
-        return value
     if value.is_complex():
         raise TypeError(f"value must be real, not {value.dtype}")
+
+
+def _as_index(value: Tensor) -> Tensor:
+    check_value(value)
+    if value.dtype == torch.int64:
+        return value
     # What NaN becomes as an integer depends on the processor.
     return (value.detach().nan_to_num(-1.0) if value.is_floating_point() else value).long()

@@ -1,12 +1,11 @@
 """The Multinomial distribution."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import is_tensor_like
 
 from torchreparam._frame import pickling
 from torchreparam._frame.arguments import (
@@ -26,7 +25,7 @@ from torchreparam._ops.engine.left_out import by_row
 from torchreparam._ops.engine.validate import holds, require
 from torchreparam._ops.rows import counts as ops
 from torchreparam._ops.rows.row import Rows
-from torchreparam.distributions._categorical import Categorical, rows_for
+from torchreparam.distributions._categorical import Categorical, check_value, filled_to, rows_for
 
 _TorchMultinomial = torch.distributions.Multinomial
 _BAD_TOTAL = "total_count must be a whole number from 0 to 2**53"
@@ -74,13 +73,11 @@ class Multinomial(Family, _TorchMultinomial, Lacking, parameters=("logits", "pro
 
     @property
     def mean(self) -> Tensor:
-        probs = self._probs()
-        return (probs * self._trials()).to(self._held().tensor.dtype)
+        return self._over_trials(lambda probs: probs)
 
     @property
     def variance(self) -> Tensor:
-        probs = self._probs()
-        return (probs * (1 - probs) * self._trials()).to(self._held().tensor.dtype)
+        return self._over_trials(lambda probs: probs * (1 - probs))
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Multinomial":
         new = blank(self, Multinomial, _instance)
@@ -102,18 +99,14 @@ class Multinomial(Family, _TorchMultinomial, Lacking, parameters=("logits", "pro
             return draw_then_score(self, DrawRequest("sample", True, sample_shape, generator))
         rows = self._held()
         counts, dtype = self._draw(rows, sample_shape, generator), rows.tensor.dtype
-        return counts.to(dtype, copy=True), ops.log_prob(
-            rows_for(rows, counts.shape[:-1]), counts
-        ).to(density_dtype(dtype, counts))
+        log_prob = ops.log_prob(rows_for(rows, counts.shape[:-1]), counts)
+        return counts.to(dtype, copy=True), log_prob.to(density_dtype(dtype, counts))
 
     def log_prob(self, value: Tensor) -> Tensor:
         """As in torch, the number of trials is the sum of `value`, and not `total_count`."""
         if self._validate_args:
             self._validate_sample(value)
-        if not is_tensor_like(value):
-            raise ValueError(f"value must be a Tensor, not {type(value).__name__}")
-        if value.is_complex():
-            raise TypeError(f"value must be real, not {value.dtype}")
+        check_value(value)
         rows = self._held()
         self._categorical._bypass(uses_probs=False)
         check_same_device(**{"value": value, rows.name: rows.tensor})
@@ -130,7 +123,7 @@ class Multinomial(Family, _TorchMultinomial, Lacking, parameters=("logits", "pro
         rows, totals = self._held(), self._totals()
         most = None if isinstance(self.total_count, Tensor) else self.total_count
         dtype = density_dtype(rows.tensor.dtype, rows.tensor)
-        return self._categorical._to_batch(ops.entropy(rows, totals, most).to(dtype))
+        return filled_to(self._batch_shape, ops.entropy(rows, totals, most).to(dtype))
 
     def __getstate__(self) -> dict[str, Any]:
         arguments = {"total_count": self.total_count, **self._categorical._saved_rows()}
@@ -165,15 +158,13 @@ class Multinomial(Family, _TorchMultinomial, Lacking, parameters=("logits", "pro
             return Rows(self.probs, False)
         return self._categorical._held()
 
-    def _probs(self) -> Tensor:
+    def _over_trials(self, moment: Callable[[Tensor], Tensor]) -> Tensor:
         """In the working dtype, since a count may be too large for half precision."""
-        (probs,) = by_row(lambda rows: rows.normalize(rows.working)[:1], [self._held()])
-        return probs.expand(self.param_shape)
-
-    def _trials(self) -> Tensor:
-        """The totals, to multiply rows by. Beside a DTensor, an ordinary one must stay 0-dim."""
-        totals = self._totals()
-        return totals.unsqueeze(-1) if totals.dim() else totals
+        rows, totals = self._held(), self._totals()
+        (probs,) = by_row(lambda gated: gated.normalize(gated.working)[:1], [rows])
+        # Beside a DTensor, an ordinary tensor must stay 0-dim.
+        trials = totals.unsqueeze(-1) if totals.dim() else totals
+        return (moment(probs.expand(self.param_shape)) * trials).to(rows.tensor.dtype)
 
     def _has_valid_total(self) -> bool:
         total = self.total_count

@@ -9,7 +9,7 @@ from torchreparam._ops.engine.devices import density_dtype
 from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.distributed import in_whole_rows
 from torchreparam._ops.engine.fallback import FORMULAS
-from torchreparam._ops.engine.left_out import by_row
+from torchreparam._ops.engine.left_out import one_by_row
 from torchreparam._ops.rows.row import Rows
 
 
@@ -27,13 +27,11 @@ def categorical_kl(p_is_logits: bool, q_is_logits: bool, p: Tensor, q: Tensor) -
     p, q = in_whole_rows(p), in_whole_rows(q)
     dtype = torch.promote_types(p.dtype, q.dtype)
     working = torch.promote_types(dtype, torch.float32)
-    (total,) = by_row(
-        _kl_of_rows, [Rows(p.to(working), p_is_logits), Rows(q.to(working), q_is_logits)]
-    )
-    return (total.squeeze(-1).to(density_dtype(dtype, p)),)
+    wide = Rows(p.to(working), p_is_logits), Rows(q.to(working), q_is_logits)
+    return (one_by_row(_kl_of_rows, *wide).to(density_dtype(dtype, p)),)
 
 
-def _kl_of_rows(p: Rows, q: Rows) -> list[Tensor]:
+def _kl_of_rows(p: Rows, q: Rows) -> Tensor:
     probs, p_logs = p.normalize(p.working)
     _, q_logs = q.normalize(q.working)
     is_missing = q_logs == -math.inf if q.is_logits else q.tensor == 0
@@ -43,7 +41,7 @@ def _kl_of_rows(p: Rows, q: Rows) -> list[Tensor]:
     is_infinite = (has_mass & is_missing).any(-1)
     # A row with no mass makes the sum NaN, unless all its terms were left out above.
     flaw = 0 * (total.detach() + q_logs.detach().amax(-1))
-    return [torch.where(is_infinite, math.inf + flaw, total).unsqueeze(-1)]
+    return torch.where(is_infinite, math.inf + flaw, total)
 
 
 FORMULAS["categorical_kl"] = categorical_kl

@@ -11,7 +11,7 @@ from torchreparam._ops.engine.distributed import gathered, is_distributed
 from torchreparam._ops.engine.fallback import FORMULAS
 from torchreparam._ops.engine.generator import check_generator, source
 from torchreparam._ops.engine.keyed import key_for
-from torchreparam._ops.engine.left_out import by_row
+from torchreparam._ops.engine.left_out import one_by_row
 from torchreparam._ops.engine.portable import is_for_onnx
 from torchreparam._ops.engine.saving import savable
 from torchreparam._ops.rows.categorical import classes_at
@@ -87,11 +87,8 @@ def log_prob(rows: Rows, value: Tensor) -> Tensor:
 def counts_log_prob(is_logits: bool, value: Tensor, parameter: Tensor) -> tuple[Tensor]:
     """The plain formula."""
     rows = Rows(parameter, is_logits)
-    (found,) = by_row(
-        lambda wide, counts: [_log_prob_of_rows(rows, wide, counts).unsqueeze(-1)],
-        [rows.to(rows.widest), value.to(rows.widest)],
-    )
-    return (found.squeeze(-1),)
+    wide, counts = rows.to(rows.widest), value.to(rows.widest)
+    return (one_by_row(lambda *gated: _log_prob_of_rows(rows, *gated), wide, counts),)
 
 
 def _log_prob_of_rows(rows: Rows, wide: Rows, counts: Tensor) -> Tensor:
@@ -134,11 +131,8 @@ def entropy(rows: Rows, totals: Tensor, most: int | None) -> Tensor:
     if most is None:
         most = int(totals.max()) if totals.numel() and not totals.is_meta else 0
     rows.require_no_negative_weight()
-    (found,) = by_row(
-        lambda wide, n: [_entropy_of_rows(rows, wide, n.squeeze(-1), most).unsqueeze(-1)],
-        [rows.to(rows.widest), totals.to(rows.widest).unsqueeze(-1)],
-    )
-    return found.squeeze(-1)
+    wide, n = rows.to(rows.widest), totals.to(rows.widest).unsqueeze(-1)
+    return one_by_row(lambda wide, n: _entropy_of_rows(rows, wide, n.squeeze(-1), most), wide, n)
 
 
 def _entropy_of_rows(rows: Rows, wide: Rows, n: Tensor, most: int) -> Tensor:
