@@ -22,13 +22,12 @@ from torchreparam._frame.parameters import Forms, Parameters
 from torchreparam._frame.protocol import draw_then_score
 from torchreparam._frame.sampling import DrawRequest, Sampling
 from torchreparam._ops.engine import validate
-from torchreparam._ops.engine.devices import together
+from torchreparam._ops.engine.devices import widest_dtype
 from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.distributed import gathered
-from torchreparam._ops.engine.elementwise import Op, working_dtype
-from torchreparam._ops.engine.forms import Positive
+from torchreparam._ops.engine.elementwise import Op, as_inputs, working_dtype
 from torchreparam._ops.engine.left_out import by_element
-from torchreparam._ops.engine.saving import copy_of, savable
+from torchreparam._ops.engine.saving import copy_of
 from torchreparam._ops.formulas.elementary import displacement
 from torchreparam._ops.formulas.normal import OPS as NORMAL_OPS
 from torchreparam._runtime._torch_private import has_saved_tensor_hooks
@@ -271,24 +270,13 @@ class Elementwise(Sampling, Parameters):
         if validates and self._validate_args:
             self._validate_sample(value)
         arguments, forms, _, dtype = self._with_value(value)
-        wide = (
-            torch.float32 if any(each.device.type == "mps" for each in arguments) else torch.float64
-        )
-        value, first, *others = (savable(each.to(wide)) for each in together(arguments))
-        inputs = [
-            Positive(each, form) if domain.is_positive else each
-            for each, form, domain in zip(
-                (self._broadcast(first), *others),
-                forms[1:],
-                self._ops.parameters.values(),
-                strict=True,
-            )
-        ]
+        domains = self._ops.log_prob.domains.values()
+        value, first, *others = as_inputs(arguments, forms, domains, widest_dtype(*arguments))
 
         def gated(*given: Any) -> Tensor:
             return by_element(lambda *each: (formula(*each),), given)[0]
 
-        return gathered(gated, value, *inputs).to(dtype)
+        return gathered(gated, value, self._broadcast(first), *others).to(dtype)
 
 
 def fuses(distribution: object, *methods: str) -> bool:

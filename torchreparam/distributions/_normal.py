@@ -22,11 +22,10 @@ from torchreparam._frame.lacking import Lacking
 from torchreparam._frame.parameters import scale_or_log
 from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.elementwise import working_dtype
-from torchreparam._ops.formulas import normal_tails
-from torchreparam._ops.formulas.normal import OPS
+from torchreparam._ops.formulas import normal as formulas
 
 
-class Normal(Elementwise, td.Normal, Lacking, ops=OPS):
+class Normal(Elementwise, td.Normal, Lacking, ops=formulas.OPS):
     """A drop-in for `torch.distributions.Normal`, on fused kernels.
 
     log p(value) = -((value - loc) / scale)² / 2 - log(scale) - log(2π) / 2
@@ -58,15 +57,15 @@ class Normal(Elementwise, td.Normal, Lacking, ops=OPS):
 
     def cdf(self, value: Tensor) -> Tensor:
         """P(X ≤ value), with all its digits far into the lower tail."""
-        return self._tail(normal_tails.cdf, value)
+        return self._tail(formulas.cdf, value)
 
     def log_cdf(self, value: Tensor) -> Tensor:
         """log P(X ≤ value), which is finite long after `cdf` has underflowed."""
-        return self._tail(normal_tails.log_cdf, value)
+        return self._tail(formulas.log_cdf, value)
 
     def icdf(self, value: Tensor) -> Tensor:
         """The quantile, for probabilities down to the smallest that the dtype holds."""
-        return self._tail(normal_tails.icdf, value, validates=False)
+        return self._tail(formulas.icdf, value, validates=False)
 
     @classmethod
     def _as_kind_of(cls, own: Any, other: Any, shape: torch.Size) -> Any:
@@ -107,4 +106,4 @@ def normal(
             raise RuntimeError(f"mean and std {tuple(own)} don't broadcast to size {tuple(shape)}")
     mean, std = floating("mean", mean, dtype), floating("std", std, dtype)
     validate.require_non_negative(std, "normal expects all elements of std >= 0.0")
-    return OPS.rsample((mean, std), (), shape, dtype, 0, generator)[0]
+    return formulas.OPS.rsample((mean, std), (), shape, dtype, 0, generator)[0]

@@ -20,6 +20,11 @@ def together(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     ]
 
 
+def widest_dtype(*tensors: Tensor) -> torch.dtype:
+    """Apple's GPUs have no float64."""
+    return torch.float32 if any(each.device.type == "mps" for each in tensors) else torch.float64
+
+
 def density_dtype(dtype: torch.dtype, like: Tensor) -> torch.dtype:
     """The dtype of a log-prob, an entropy or a KL. As in csrc/ops/device.h.
 

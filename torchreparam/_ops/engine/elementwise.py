@@ -1,7 +1,8 @@
 """What all elementwise ops share: the choice of back end, dtypes, shapes and event sums."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +30,18 @@ def working_dtype(dtype: torch.dtype, tensors: Sequence[Tensor]) -> torch.dtype:
     return torch.float64 if wide else torch.float32
 
 
+def as_inputs(
+    arguments: Sequence[Tensor], forms: Forms, domains: Iterable[Domain], dtype: torch.dtype
+) -> list[Any]:
+    """The arguments as a formula takes them."""
+    inputs: list[Any] = []
+    for at, (argument, domain) in enumerate(zip(together(arguments), domains, strict=True)):
+        tensor = savable(argument) if argument.dtype == dtype else argument.to(dtype)
+        form = forms[at] if at < len(forms) else None
+        inputs.append(Positive(tensor, form) if domain.is_positive else tensor)
+    return inputs
+
+
 class Op:
     """An elementwise op: the kernel of this name, or else the formula.
 
@@ -51,7 +64,6 @@ class Op:
     ) -> None:
         self.name, self.formula, self.domains = name, formula, domains
         self.noise, self.summed, self.sequel, self.unformed = noise, summed, sequel, unformed
-        self._are_positive = [domain.is_positive for domain in domains.values()]
         self._takes_dtype = formula.__code__.co_kwonlyargcount > 0
         FORMULAS[name] = partial(self.plain, is_alone=True)  # a sequel has a node of its own
         OPS.append(self)
@@ -165,11 +177,8 @@ class Op:
     ) -> list[Tensor]:
         """The op in plain torch. For a total, the summed output is left in the working dtype."""
         working = working_dtype(dtype, arguments)
-        inputs: list[Tensor | Positive] = [] if noise is None else [noise]
-        for position, argument in enumerate(together(arguments)):
-            tensor = savable(argument) if argument.dtype == working else argument.to(working)
-            form = forms[position] if position < len(forms) else None
-            inputs.append(Positive(tensor, form) if self._are_positive[position] else tensor)
+        inputs = as_inputs(arguments, forms, self.domains.values(), working)
+        inputs = inputs if noise is None else [noise, *inputs]
         outputs = []
         formula = partial(self.formula, dtype=dtype) if self._takes_dtype else self.formula
         for position, output in enumerate(by_element(formula, inputs)):

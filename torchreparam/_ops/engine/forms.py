@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,10 +32,6 @@ class Positive(NamedTuple):
 
     def detach(self) -> "Positive":
         return Positive(self.tensor.detach(), self.form)
-
-    def stopped(self, where: Tensor) -> "Positive":
-        """With no gradient from these elements."""
-        return Positive(torch.where(where, self.tensor.detach(), self.tensor), self.form)
 
     def value(self) -> Tensor:
         if self.form is None:
@@ -83,3 +79,13 @@ class Positive(NamedTuple):
         large = self.tensor.detach() > 1 if self.form is None else self.detach().log() > 0
         half = torch.add(self.tensor.new_ones(()), large, alpha=-0.5)
         return self.divide(value * half - loc * half) / half
+
+
+def stopped(where: Tensor, *inputs: Any) -> list[Any]:
+    """A formula's inputs, with no gradient from these elements."""
+    return [
+        Positive(stopped(where, each.tensor)[0], each.form)
+        if isinstance(each, Positive)
+        else torch.where(where, each.detach(), each)
+        for each in inputs
+    ]

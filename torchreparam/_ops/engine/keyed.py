@@ -7,7 +7,6 @@ Philox of its own.
 """
 
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from torchreparam._runtime import _backend, _torch_private
 
 # As `Request` in csrc/ops/rows/categorical.h: the classes have shape (*batch, draws).
 DRAWS_LAST = 8
+_KERNELS = {"noise": "noise", "classes": "classes_of_key", "counts": "counts_of_key"}
 _MAX_DIMS = 16  # the extension's `max_dims`, which Dynamo can't read
 
 
@@ -45,25 +45,34 @@ def _may_use_extension(device_type: str) -> bool:
     return not _torch_private.is_exporting() and _backend.extension(device_type) is not None
 
 
-def _kernels(key: Tensor) -> ModuleType:
-    extension = _backend.extension(key.device.type)
-    if extension is None:
-        raise RuntimeError(
-            "this program was compiled for torchreparam's kernels, which are not in use now: "
-            "run it under the back end that it was compiled with"
-        )
-    return extension
+def _op(schema: str, meta: Callable[..., Tensor]) -> Callable[..., Any]:
+    """Registers an op that calls the kernel. The function that this decorates is its vmap rule."""
+    name = library.define(f"{schema} -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+
+    def run(key: Tensor, *rest: Any) -> Tensor:
+        extension = _backend.extension(key.device.type)
+        if extension is None:
+            raise RuntimeError(
+                "this program was compiled for torchreparam's kernels, which are not in use now: "
+                "run it under the back end that it was compiled with"
+            )
+        return getattr(extension, _KERNELS[name])(key, *rest)
+
+    library.impl(name, run, "CompositeExplicitAutograd")
+    library.impl(name, meta, "Meta")
+    library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # a draw is a constant
+    return torch.library.register_vmap(f"torchreparam::{name}", lib=library)
 
 
-def _empty_noise(key: Tensor, shape: Sequence[int], in_double: bool, kind: int) -> Tensor:
+def _meta_noise(key: Tensor, shape: Sequence[int], in_double: bool, kind: int) -> Tensor:
     return key.new_empty(shape, dtype=torch.float64 if in_double else torch.float32)
 
 
-def _empty_classes(key: Tensor, rows: Tensor, request: int, shape: Sequence[int]) -> Tensor:
+def _meta_classes(key: Tensor, rows: Tensor, request: int, shape: Sequence[int]) -> Tensor:
     return key.new_empty(shape)
 
 
-def _empty_counts(key: Tensor, rows: Tensor, is_logits: bool, totals: Tensor) -> Tensor:
+def _meta_counts(key: Tensor, rows: Tensor, is_logits: bool, totals: Tensor) -> Tensor:
     return key.new_empty((*totals.shape, rows.shape[-1]), dtype=torch.float64)
 
 
@@ -71,6 +80,7 @@ def _empty_counts(key: Tensor, rows: Tensor, is_logits: bool, totals: Tensor) ->
 # one key draws independent elements, so in the first case one draw serves the whole batch.
 
 
+@_op("noise(Tensor key, SymInt[] shape, bool in_double, int kind)", _meta_noise)
 def _batched_noise(
     _info: Any, dims: Sequence[Any], keys: Tensor, shape: Sequence[int], *rest: Any
 ) -> tuple[Tensor, int]:
@@ -78,6 +88,7 @@ def _batched_noise(
     return torch.ops.torchreparam.noise(_one_of(keys, dims[0]), wider, *rest), 0
 
 
+@_op("classes(Tensor key, Tensor rows, int request, SymInt[] shape)", _meta_classes)
 def _batched_classes(
     info: Any, dims: Sequence[Any], key: Tensor, rows: Tensor, request: int, shape: Sequence[int]
 ) -> tuple[Tensor, int]:
@@ -88,6 +99,7 @@ def _batched_classes(
     return classes(_one_of(key, dims[0]), rows, request, (*shape[:at], len(rows), *shape[at:])), at
 
 
+@_op("counts(Tensor key, Tensor rows, bool is_logits, Tensor totals)", _meta_counts)
 def _batched_counts(
     info: Any, dims: Sequence[Any], key: Tensor, rows: Tensor, is_logits: bool, totals: Tensor
 ) -> tuple[Tensor, int]:
@@ -107,37 +119,3 @@ def _one_of(keys: Tensor, dim: int | None) -> Tensor:
 
 def _batch_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
     return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-
-
-def _register(
-    schema: str, kernel: str, empty: Callable[..., Tensor], batched: Callable[..., Any]
-) -> None:
-    name = library.define(f"{schema} -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-    library.impl(
-        name,
-        lambda key, *rest: getattr(_kernels(key), kernel)(key, *rest),
-        "CompositeExplicitAutograd",
-    )
-    library.impl(name, empty, "Meta")
-    library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # a draw is a constant
-    torch.library.register_vmap(f"torchreparam::{name}", batched, lib=library)
-
-
-_register(
-    "noise(Tensor key, SymInt[] shape, bool in_double, int kind)",
-    "noise",
-    _empty_noise,
-    _batched_noise,
-)
-_register(
-    "classes(Tensor key, Tensor rows, int request, SymInt[] shape)",
-    "classes_of_key",
-    _empty_classes,
-    _batched_classes,
-)
-_register(
-    "counts(Tensor key, Tensor rows, bool is_logits, Tensor totals)",
-    "counts_of_key",
-    _empty_counts,
-    _batched_counts,
-)

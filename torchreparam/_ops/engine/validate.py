@@ -37,10 +37,8 @@ def inside(tensor: Tensor, domain: int) -> Tensor:
 
 def require_non_negative(scale: Tensor, message: str) -> None:
     """Raises RuntimeError unless `scale >= 0`, with no wait for a device."""
-    if not scale.is_cpu:
-        assert_later(_all(scale >= 0), message)
-    elif not all_inside((scale,), (NON_NEGATIVE,), message):
-        raise RuntimeError(message)
+    if not (scale.is_cpu and all_inside((scale,), (NON_NEGATIVE,), message)):
+        require(scale >= 0, message)
 
 
 def require(condition: Tensor, message: str) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchreparam._ops.engine.domains import ABOVE_ZERO
 from torchreparam._ops.engine.family_ops import FamilyOps
-from torchreparam._ops.engine.forms import Positive
+from torchreparam._ops.engine.forms import Positive, stopped
 from torchreparam._ops.engine.noise import NORMAL
 from torchreparam._ops.formulas.elementary import cancels_well, displacement, passes_through_draw
 from torchreparam._ops.formulas.location_scale import PARAMETERS, restandardize
@@ -35,7 +35,7 @@ def sample_and_log_prob(noise: Tensor, loc: Tensor, scale: Positive, *, dtype: t
 
 def path_only(noise: Tensor, loc: Tensor, scale: Positive, *, dtype: torch.dtype) -> Pair:
     (value,) = rsample(noise, loc, scale, dtype=dtype)
-    loc, scale = _stopped(_passes(value, scale, dtype), loc, scale)
+    loc, scale = stopped(_passes(value, scale, dtype), loc, scale)
     (u,) = normal.rsample(noise, loc, scale)
     z = noise * displacement(scale.log()).exp() + scale.detach().divide(displacement(loc))
     return value, normal.log_density(z, scale.detach().log()) - u
@@ -54,8 +54,8 @@ def own_log_prob(
 ) -> Pair:
     (drawn,) = rsample(noise, loc.detach(), scale.detach(), dtype=dtype)
     passes = _passes(drawn, scale, dtype) & cancels_well(scale.detach().value(), dtype)
-    _, total = rsample_and_log_prob(noise, *_stopped(passes, loc, scale), dtype=dtype)
-    return drawn, total + _change(noise, *_stopped(~passes, loc, scale), value, drawn, passes)
+    _, total = rsample_and_log_prob(noise, *stopped(passes, loc, scale), dtype=dtype)
+    return drawn, total + _change(noise, *stopped(~passes, loc, scale), value, drawn, passes)
 
 
 def log_prob(value: Tensor, loc: Tensor, scale: Positive) -> tuple[Tensor]:
@@ -76,10 +76,6 @@ def _passes(value: Tensor, scale: Positive, dtype: torch.dtype) -> Tensor:
     """Where the value can carry the log-prob's gradient."""
     stretch = value.detach() * scale.detach().value().clamp(max=1)
     return passes_through_draw(stretch, dtype) & passes_through_draw(value.detach(), dtype)
-
-
-def _stopped(where: Tensor, loc: Tensor, scale: Positive) -> tuple[Tensor, Positive]:
-    return torch.where(where, loc.detach(), loc), scale.stopped(where)
 
 
 def _change(

@@ -9,12 +9,16 @@ from torchreparam._ops.engine.family_ops import FamilyOps
 from torchreparam._ops.engine.forms import Positive
 from torchreparam._ops.engine.left_out import MODERATE
 from torchreparam._ops.engine.noise import NORMAL
+from torchreparam._ops.engine.portable import erfc
 from torchreparam._ops.engine.saving import gradients_are_off
 from torchreparam._ops.engine.validate import has_values, lies_within
 from torchreparam._ops.formulas.elementary import displacement, exp_remainder, log_of_ratio
-from torchreparam._ops.formulas.location_scale import PARAMETERS, LocationScale
+from torchreparam._ops.formulas.location_scale import PARAMETERS, LocationScale, standardize_within
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+_ROOT_HALF = math.sqrt(0.5)
+# Past this z, the density and the tail's mass are both below the smallest float64.
+_SATURATED = 40
 
 
 class _Normal(LocationScale):
@@ -81,6 +85,28 @@ def _kl(z: Tensor, log_ratio: Tensor) -> Tensor:
     x = torch.where(close, log_ratio * 2, 0.0)
     apart = ((log_ratio * 2).exp() - 1) * 0.5 - log_ratio.clamp(max=1000.0)  # not inf - inf
     return (z * 0.5) * z + torch.where(close, exp_remainder(x) * x * (x * 0.5), apart)
+
+
+def cdf(value: Tensor, loc: Tensor, scale: Positive) -> Tensor:
+    z, limit = standardize_within(value, loc, scale, -_SATURATED, _SATURATED)
+    return 0.5 * erfc(torch.where(limit.isinf(), limit, z) * -_ROOT_HALF)
+
+
+def log_cdf(value: Tensor, loc: Tensor, scale: Positive) -> Tensor:
+    z, limit = standardize_within(value, loc, scale, -math.inf, _SATURATED)
+    # The derivatives of torch's log_ndtr and erfcx cancel far out in the lower tail. There, the
+    # first term that the asymptotic series leaves out is below the last digit.
+    far = z < -50
+    t = torch.where(far, z, -50.0)
+    r = t.reciprocal().square()
+    series = r * (-1 + r * (3 + r * (-15 + r * (105 - 945 * r))))
+    tail = -0.5 * t * t - (-t).log() - _LOG_ROOT_TWO_PI + series.log1p()
+    result = torch.where(far, tail, torch.special.log_ndtr(torch.where(far, 0.0, z)))
+    return torch.where(limit.isinf(), limit.clamp(max=0), result)
+
+
+def icdf(value: Tensor, loc: Tensor, scale: Positive) -> Tensor:
+    return loc + scale.value() * torch.special.ndtri(value)
 
 
 normal = _Normal()

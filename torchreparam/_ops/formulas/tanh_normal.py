@@ -7,6 +7,8 @@ The value is `low + (high - low) * sigmoid(2 u)`. With `below = value - low` and
 
 import math
 import sys
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +16,7 @@ from torch.nn.functional import softplus
 
 from torchreparam._ops.engine.domains import HIGH, LOW
 from torchreparam._ops.engine.family_ops import FamilyOps
-from torchreparam._ops.engine.forms import Positive
+from torchreparam._ops.engine.forms import Positive, stopped
 from torchreparam._ops.engine.noise import NORMAL
 from torchreparam._ops.formulas.elementary import (
     cancels_well,
@@ -25,6 +27,9 @@ from torchreparam._ops.formulas.elementary import (
 from torchreparam._ops.formulas.location_scale import PARAMETERS, restandardize
 from torchreparam._ops.formulas.normal import OPS as NORMAL_OPS
 from torchreparam._ops.formulas.normal import normal
+
+#: loc, scale, low and high.
+Parameters = Sequence[Any]
 
 
 def squash(u: Tensor, low: Tensor, high: Tensor) -> Tensor:
@@ -52,16 +57,14 @@ def sample_and_log_prob(
     noise: Tensor, loc: Tensor, scale: Positive, low: Tensor, high: Tensor
 ) -> tuple[Tensor, Tensor]:
     (u,) = normal.rsample(noise, loc.detach(), scale.detach())
-    log_prob = _log_prob_near(noise, u, 0.0, loc, scale, low, high)
+    log_prob = _log_prob_near(noise, u, 0.0, (loc, scale, low, high))
     return squash(u, low.detach(), high.detach()), log_prob
 
 
-def path_only(
-    noise: Tensor, loc: Tensor, scale: Positive, low: Tensor, high: Tensor, *, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    (value,) = rsample(noise, loc, scale, low, high)
-    _, passes = _drawn(noise, loc, scale, low, high, dtype)
-    loc, scale, low, high = _stopped(passes, loc, scale, low, high)
+def path_only(noise: Tensor, *parameters: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    (value,) = rsample(noise, *parameters)
+    _, passes = _drawn(noise, parameters, dtype)
+    loc, scale, low, high = stopped(passes, *parameters)
     (u,) = normal.rsample(noise, loc, scale)
     width = high - low
     # The value moves, and is scored against bounds that stand still.
@@ -73,38 +76,21 @@ def path_only(
     return value, normal.log_density(z, scale.log().detach()) - log_slope
 
 
-def through_draw(
-    noise: Tensor,
-    loc: Tensor,
-    scale: Positive,
-    low: Tensor,
-    high: Tensor,
-    value: Tensor,
-    *,
-    dtype: torch.dtype,
-) -> tuple[Tensor]:
-    u, passes = _drawn(noise, loc, scale, low, high, dtype)
+def through_draw(noise: Tensor, *arguments: Any, dtype: torch.dtype) -> tuple[Tensor]:
+    *parameters, value = arguments
+    u, passes = _drawn(noise, parameters, dtype)
     shift = torch.where(passes, displacement(value), 0.0)
-    still = loc.detach(), scale.detach(), low.detach(), high.detach()
-    return (torch.where(passes, displacement(_log_prob_near(noise, u, shift, *still)), 0.0),)
+    still = [each.detach() for each in parameters]
+    return (torch.where(passes, displacement(_log_prob_near(noise, u, shift, still)), 0.0),)
 
 
-def own_log_prob(
-    noise: Tensor,
-    loc: Tensor,
-    scale: Positive,
-    low: Tensor,
-    high: Tensor,
-    value: Tensor,
-    *,
-    dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    parameters = loc, scale, low, high
-    u, passes = _drawn(noise, *parameters, dtype)
-    passes = passes & cancels_well(scale.detach().value(), dtype)
+def own_log_prob(noise: Tensor, *arguments: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    *parameters, value = arguments
+    u, passes = _drawn(noise, parameters, dtype)
+    passes = passes & cancels_well(parameters[1].detach().value(), dtype)
     shift = torch.where(passes, displacement(value), 0.0)
-    by_value = _log_prob_near(noise, u, shift, *_stopped(~passes, *parameters))
-    again, total = rsample_and_log_prob(noise, *_stopped(passes, *parameters))
+    by_value = _log_prob_near(noise, u, shift, stopped(~passes, *parameters))
+    again, total = rsample_and_log_prob(noise, *stopped(passes, *parameters))
     return again.detach(), total + torch.where(passes, displacement(by_value), 0.0)
 
 
@@ -117,33 +103,17 @@ def log_prob(
     return (normal.log_prob(u, loc, scale)[0] - log_slope,)
 
 
-def _drawn(
-    noise: Tensor, loc: Tensor, scale: Positive, low: Tensor, high: Tensor, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
+def _drawn(noise: Tensor, parameters: Parameters, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """u as a constant, and where its value can carry the log-prob's gradient."""
-    (u,) = normal.rsample(noise, loc.detach(), scale.detach())
-    slope = _log_slope(u, (high - low).detach()).exp()
-    return u, passes_through_draw(slope * scale.detach().value().clamp(max=1), dtype)
+    loc, scale, low, high = (each.detach() for each in parameters)
+    (u,) = normal.rsample(noise, loc, scale)
+    slope = _log_slope(u, high - low).exp()
+    return u, passes_through_draw(slope * scale.value().clamp(max=1), dtype)
 
 
-def _stopped(
-    where: Tensor, loc: Tensor, scale: Positive, low: Tensor, high: Tensor
-) -> tuple[Tensor, Positive, Tensor, Tensor]:
-    """The parameters, with no gradient from these elements."""
-    loc, low, high = (torch.where(where, each.detach(), each) for each in (loc, low, high))
-    return loc, scale.stopped(where), low, high
-
-
-def _log_prob_near(
-    noise: Tensor,
-    u: Tensor,
-    shift: Tensor | float,
-    loc: Tensor,
-    scale: Positive,
-    low: Tensor,
-    high: Tensor,
-) -> Tensor:
+def _log_prob_near(noise: Tensor, u: Tensor, shift: Tensor | float, at: Parameters) -> Tensor:
     """The log-prob of the value at the constant u, whose displacement is `shift`."""
+    loc, scale, low, high = at
     width = high - low
     # Its distances to the bounds change as it or they move.
     log_below = _log_growth(shift - displacement(low), width.detach(), u)

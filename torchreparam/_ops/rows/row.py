@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchreparam._ops.engine.devices import widest_dtype
 from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.generator import source
 from torchreparam._ops.engine.left_out import MODERATE, Watched
@@ -32,8 +33,8 @@ class Rows(NamedTuple):
 
     @property
     def widest(self) -> torch.dtype:
-        """The dtype of long sums. Apple's GPUs have no float64."""
-        return torch.float32 if self.tensor.device.type == "mps" else torch.float64
+        """The dtype of long sums."""
+        return widest_dtype(self.tensor)
 
     def to(self, dtype: torch.dtype) -> "Rows":
         return Rows(self.tensor.to(dtype), self.is_logits)
