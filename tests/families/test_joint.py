@@ -205,3 +205,19 @@ A, B = torch.zeros(2), torch.zeros(3)
 def test_bad_input_is_named(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_a_module_whose_class_only_constructs_is_read_without_its_distribution(monkeypatch):
+    class Standard(tr.nn.Distribution):
+        def __init__(self):
+            super().__init__(tr.Laplace, loc=torch.zeros(3), scale=1.0, validate_args=False)
+
+    class Shifted(Standard):
+        def forward(self):
+            return tr.Normal(self.raw.loc + 100, 1.0)
+
+    joint = tr.nn.Joint([Standard(), Shifted()])
+    monkeypatch.setattr(tr.Laplace, "_build", None)
+    standard, shifted = joint.rsample()
+    assert (standard.abs() < 50).all()
+    assert (shifted > 50).all()

@@ -80,3 +80,13 @@ def test_it_says_what_it_lacks(logistic, container):
         tr.kl_divergence(q, q)
     with pytest.raises(TypeError, match="takes no noise="):
         q.rsample((2,), noise="antithetic")
+
+
+def test_a_joint_takes_its_kl_as_the_family_recasts_it(logistic):
+    def as_normal(own, other, shape):
+        return td.Normal(own.loc, own.scale).expand(shape)
+
+    logistic._as_kind_of = staticmethod(as_normal)
+    ours, normal = logistic(torch.ones(3), 1.0), tr.Normal(torch.zeros(3), 1.0)
+    assert tr.kl_divergence(tr.nn.Joint([ours]), normal) == 1.5
+    assert tr.kl_divergence(tr.nn.Joint([normal]), ours) == 1.5

@@ -22,10 +22,10 @@ from torchreparam._frame.parameters import Forms, Parameters
 from torchreparam._frame.protocol import draw_then_score
 from torchreparam._frame.sampling import DrawRequest, Sampling
 from torchreparam._ops.engine import validate
-from torchreparam._ops.engine.devices import widest_dtype
+from torchreparam._ops.engine.devices import widest_dtype, working_dtype
 from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.distributed import gathered
-from torchreparam._ops.engine.elementwise import Op, as_inputs, working_dtype
+from torchreparam._ops.engine.elementwise import Op, as_inputs
 from torchreparam._ops.engine.left_out import by_element
 from torchreparam._ops.engine.saving import copy_of
 from torchreparam._ops.formulas.elementary import displacement
@@ -118,15 +118,12 @@ class Elementwise(Sampling, Parameters):
     @classmethod
     def _check_for_sample(cls, tensors: Sequence[Tensor], forms: Forms, member: Any = None) -> None:
         """As torch's `sample` does, with validation off too."""
-        for index in cls._ops.positive_places:
-            if forms[index] is None:
-                name = cls._names[index]
+        for at, (name, domain) in enumerate(cls._ops.parameters.items()):
+            if domain.is_positive and forms[at] is None:
                 message = f"sample expects all of {name} to be >= 0.0"
                 if member is not None:
                     message = f"member {member!r} has a negative {name}"
-                validate.require_non_negative(
-                    floating(name, tensors[index], torch.float32), message
-                )
+                validate.require_non_negative(floating(name, tensors[at], torch.float32), message)
 
     def _draw_dtype(
         self, tensors: Sequence[Tensor], shape: torch.Size, is_constant: bool
@@ -144,12 +141,11 @@ class Elementwise(Sampling, Parameters):
 
     def _floating(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
         """The parameters, fit for an op whose results are in `dtype`."""
-        return [
-            floating(name, each, dtype).to(dtype)
-            if domain.is_bound
-            else floating(name, each, dtype)
-            for (name, domain), each in zip(self._ops.parameters.items(), tensors, strict=True)
-        ]
+        fit = []
+        for (name, domain), each in zip(self._ops.parameters.items(), tensors, strict=True):
+            each = floating(name, each, dtype)
+            fit.append(each.to(dtype) if domain.is_bound else each)
+        return fit
 
     def _with_value(self, value: Tensor | float) -> Arguments:
         """What an op on `value` takes."""
@@ -189,7 +185,7 @@ class Elementwise(Sampling, Parameters):
             super()._validate_sample(value)
 
     def _log_prob(self, value: Tensor, event_dims: int) -> Tensor:
-        is_unknown = self._maker is None or not self._may_be_own(value)
+        is_unknown = self._maker is None or not own_draws.may_be_draw(value)
         own = None if is_unknown else self._own_log_prob(value, event_dims)
         # A branch would wait for a GPU, and a checkpoint's rerun might take the other one.
         if own is not None and value.is_cpu and not has_saved_tensor_hooks() and own[1]:
@@ -201,12 +197,6 @@ class Elementwise(Sampling, Parameters):
         if self._validate_args:
             self._validate_sample(value)
         return self._with_value(value)
-
-    def _may_be_own(self, value: Tensor) -> bool:
-        # A checkpoint's rerun may get a copy of the draw, and must save what its first run did.
-        if not own_draws.can_remember(value):
-            return False
-        return has_saved_tensor_hooks() or own_draws.is_remembered(value)
 
     def _own_log_prob(self, value: Tensor, event_dims: int) -> tuple[Tensor, Tensor] | None:
         """If `value` may be a draw of this distribution: its log-prob from its noise, and whether

@@ -1,6 +1,7 @@
 """The base of every family of ours: what it does for subclasses, validation and `repr`."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -8,7 +9,6 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from torchreparam._frame.arguments import EMPTY, broadcastable
-from torchreparam._frame.holding import yield_to_module
 from torchreparam._frame.protocol import overrides
 from torchreparam._ops.engine.distributed import is_distributed
 from torchreparam._ops.engine.validate import holds, is_abstract
@@ -26,6 +26,9 @@ class Family(Distribution):
     _own_constraints: ClassVar[bool] = False
     #: Attributes that a subclass which is a module leaves out of its `state_dict`.
     _unregistered: ClassVar[tuple[str, ...]] = ()
+    #: Each family's own methods: one raises ValueError, and one gives the entries of its repr.
+    _validate_parameters: Callable[[], None]
+    _shown: Callable[[], Mapping[str, object]]
 
     def __init_subclass__(cls, parameters: tuple[str, ...] = (), **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -41,7 +44,8 @@ class Family(Distribution):
 
         cls._own_parameters = own(*cls._names)
         cls._own_constraints = bool(own("arg_constraints", "support", "_validate_sample"))
-        yield_to_module(cls, *cls._names)
+        if issubclass(cls, torch.nn.Module):
+            _yield_to_module(cls)
 
     def __repr__(self) -> str:
         shown = ", ".join(f"{name}: {each}" for name, each in self._shown().items())
@@ -88,8 +92,18 @@ class Family(Distribution):
         if not holds(support.check(value), message):
             raise ValueError(f"{message}, {support}, but is:\n{value}")
 
-    def _validate_parameters(self) -> None:
-        raise NotImplementedError("a family says what its parameters must be")
 
-    def _shown(self) -> Mapping[str, object]:
-        raise NotImplementedError("a family says what its repr shows")
+def _yield_to_module(cls: Any) -> None:
+    """Lets a subclass that is an `nn.Module` assign a Parameter or a Buffer to a parameter's name.
+
+    A module registers those itself, past any setter, and refuses a name that is in use.
+    """
+    inherited = cls.__setattr__
+
+    def __setattr__(self: torch.nn.Module, name: str, value: Any) -> None:
+        if name in cls._names and isinstance(value, torch.nn.Parameter | torch.nn.Buffer):
+            with contextlib.suppress(AttributeError):
+                object.__delattr__(self, name)
+        (object.__setattr__ if name in cls._unregistered else inherited)(self, name, value)
+
+    cls.__setattr__ = __setattr__

@@ -105,6 +105,10 @@ def formed(raw: Any, form: Form | None) -> Any:
     return made
 
 
+def unformed(given: Any) -> tuple[Any, Form | None]:
+    return (given.raw, given._form) if isinstance(given, Formed) else (given, None)
+
+
 def applied(raw: Any, form: Form | None) -> Any:
     """The parameter itself. As in the kernels, it is made in float32 or wider, and rounded once."""
     if form is None:

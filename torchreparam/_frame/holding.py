@@ -4,10 +4,6 @@ It keeps the caller's own, and computes nothing from them in advance. torch's cl
 advance, and where that shows, these rules make up the difference.
 """
 
-import contextlib
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from torchreparam._ops.engine.saving import copy_of, gradients_are_off, is_borrowed, is_recorded
@@ -47,31 +43,3 @@ def held_rows(tensor: Tensor) -> Tensor:
 def is_learned(tensor: Tensor) -> bool:
     """Whether an optimizer could step it: a leaf that requires grad, or a view of one."""
     return tensor.requires_grad and (tensor if tensor._base is None else tensor._base).is_leaf
-
-
-def broadcast(parameter: Tensor, shape: torch.Size) -> Tensor:
-    """An attribute, which has its gradient in whatever mode it is read, as torch's has."""
-    if parameter.shape == shape:
-        return parameter
-    if parameter.requires_grad and gradients_are_off() and not torch.compiler.is_compiling():
-        with torch.inference_mode(False), torch.enable_grad():
-            return parameter.expand(shape)
-    return parameter.expand(shape)
-
-
-def yield_to_module(cls: Any, *names: str) -> None:
-    """Lets a subclass that is an `nn.Module` assign a Parameter or a Buffer to these properties.
-
-    A module registers those itself, past any setter, and refuses a name that is in use.
-    """
-    if not issubclass(cls, torch.nn.Module):
-        return
-    inherited = cls.__setattr__
-
-    def __setattr__(self: torch.nn.Module, name: str, value: Any) -> None:
-        if name in names and isinstance(value, torch.nn.Parameter | torch.nn.Buffer):
-            with contextlib.suppress(AttributeError):
-                object.__delattr__(self, name)
-        (object.__setattr__ if name in cls._unregistered else inherited)(self, name, value)
-
-    cls.__setattr__ = __setattr__

@@ -39,6 +39,10 @@ def advising(distribution: Any, name: str, function: Callable[..., Any], *argume
         raise NotImplementedError(lacks(type(distribution), name)) from None
 
 
+def attribute_of(distribution: Any, name: str) -> Any:
+    return advising(distribution, name, getattr, distribution, name)
+
+
 class Lacking(Distribution):
     """The last base of each of our classes, so that it is reached only for what they lack."""
 

@@ -18,6 +18,7 @@ from torchreparam._frame.holding import is_learned
 from torchreparam._ops.engine.forms import Forms
 from torchreparam._ops.engine.saving import is_recorded
 from torchreparam._runtime._torch_private import (
+    has_saved_tensor_hooks,
     has_storage,
     is_in_backward,
     is_in_transform,
@@ -93,6 +94,11 @@ def remember(
 
 def is_remembered(value: Tensor) -> bool:
     return can_remember(value) and has_storage(value) and value.data_ptr() in _origins
+
+
+def may_be_draw(value: Tensor) -> bool:
+    """A checkpoint's rerun may get a copy of the draw, and must save what its first run did."""
+    return can_remember(value) and (has_saved_tensor_hooks() or is_remembered(value))
 
 
 def made_for(owner: object, distribution: Any) -> Any:

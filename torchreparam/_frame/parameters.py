@@ -15,15 +15,14 @@ from torch.distributions import Distribution
 from torchreparam._frame import pickling
 from torchreparam._frame.arguments import (
     EMPTY,
-    FLOATS,
     as_tensors,
     check_same_device,
     common_shape,
     floating,
 )
 from torchreparam._frame.family import Family
-from torchreparam._frame.forms import Formed, applied, describe, formed
-from torchreparam._frame.holding import broadcast, held_still
+from torchreparam._frame.forms import Formed, applied, describe, formed, unformed
+from torchreparam._frame.holding import held_still
 from torchreparam._frame.protocol import blank
 from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.distributed import is_distributed
@@ -87,11 +86,10 @@ class Parameters(Family):
 
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self)  # a subclass may keep its parameters elsewhere, or have an event shape
+        labels = self._labels(self._forms)
         arguments = {
-            label: formed(state[slot], form) if label == name else state[slot]
-            for name, label, slot, form in zip(
-                self._names, self._labels(self._forms), self._slots, self._forms, strict=True
-            )
+            label: formed(state[slot], form) if label in self._names else state[slot]
+            for label, slot, form in zip(labels, self._slots, self._forms, strict=True)
             if slot in state
         }
         own = [*self._slots, "_maker", *([] if state.get("_event_shape") else ["_event_shape"])]
@@ -105,12 +103,11 @@ class Parameters(Family):
         else:
             forms = []
             for name, slot in zip(self._names, self._slots, strict=True):
-                given = (
-                    formed(state[f"log_{name}"], LOG) if f"log_{name}" in state else state.get(name)
-                )
-                forms.append(given._form if isinstance(given, Formed) else None)
-                if given is not None:
-                    vars(self)[slot] = given.raw if isinstance(given, Formed) else given
+                log = f"log_{name}"
+                raw, form = (state[log], LOG) if log in state else unformed(state.get(name))
+                forms.append(form)
+                if raw is not None:
+                    vars(self)[slot] = raw
             vars(self).update(_forms=tuple(forms), _event_shape=EMPTY)
             pickling.restore(self, self._family.__name__, state)
         self._upgrade()
@@ -227,9 +224,14 @@ class Parameters(Family):
         return self._batch_shape + self._event_shape if self._event_shape else self._batch_shape
 
     def _broadcast(self, parameter: Tensor) -> Tensor:
-        return broadcast(
-            parameter, self._shape() if hasattr(self, "_batch_shape") else parameter.shape
-        )
+        """An attribute, which has its gradient in whatever mode it is read, as torch's has."""
+        shape = self._shape() if hasattr(self, "_batch_shape") else parameter.shape
+        if parameter.shape == shape:
+            return parameter
+        if parameter.requires_grad and gradients_are_off() and not torch.compiler.is_compiling():
+            with torch.inference_mode(False), torch.enable_grad():
+                return parameter.expand(shape)
+        return parameter.expand(shape)
 
     def _assign(self, index: int, given: Any) -> None:
         name, form = self._names[index], None
@@ -249,22 +251,19 @@ class Parameters(Family):
             self._batch_shape = tensor.shape
 
     def _shown(self) -> dict[str, object]:
-        shown, shape, (tensors, forms) = {}, self._batch_shape, self._held()
-        for name, label, tensor, form in zip(
-            self._names, self._labels(forms), tensors, forms, strict=True
-        ):
+        shown: dict[str, object] = {}
+        shape, (tensors, forms) = self._batch_shape, self._held()
+        for label, tensor, form in zip(self._labels(forms), tensors, forms, strict=True):
             raw = self._broadcast(tensor) if shape.numel() == 1 else shape
-            shown[label] = describe(raw, form) if form is not None and label == name else raw
-        return shown  # type: ignore[return-value]
+            shown[label] = describe(raw, form) if form is not None and label in self._names else raw
+        return shown
 
     def _validate_parameters(self) -> None:
         tensors, forms = self._held()
         checked, checks = [], []
-        for (name, domain), tensor, form in zip(
-            self._ops.parameters.items(), tensors, forms, strict=True
-        ):
+        for at, (name, domain) in enumerate(self._ops.parameters.items()):
             if not domain.is_bound:
-                tensor = tensor if tensor.dtype in FLOATS else floating(name, tensor, torch.float32)
+                tensor, form = floating(name, tensors[at], torch.float32), forms[at]
                 checked.append(tensor if form is None or form[1] > 0 else -tensor.detach())
                 checks.append(domain.check if form is None else _check_of_raw(form))
         if validate.all_inside(checked, checks, self._demands) or 0 in self._batch_shape:
@@ -282,9 +281,7 @@ class Parameters(Family):
                     f"distribution {self!r} to be neither NaN nor an infinity that makes it 0, but "
                     f"found invalid values:\n{tensor}"
                 )
-            Distribution.__init__(
-                self, self._batch_shape, validate_args=True
-            )  # raises, in torch's words
+            Distribution.__init__(self, self._batch_shape, validate_args=True)  # in torch's words
 
 
 def _check_of_raw(form: Form) -> int:

@@ -74,17 +74,15 @@ def draw_then_score(distribution: Any, asked: DrawRequest) -> tuple[Tensor, Tens
 
 
 def distribution_of(name: Any, given: Any) -> Distribution:
-    is_module = isinstance(given, torch.nn.Module) and not isinstance(given, Distribution)
-    # One of our modules has `_live`, which takes no snapshot.
-    distribution = (
-        (given._live() if hasattr(type(given), "_live") else given()) if is_module else given
-    )
-    if not isinstance(distribution, Distribution):
+    if isinstance(given, torch.nn.Module) and not isinstance(given, Distribution):
+        # One of our modules has `_live`, which takes no snapshot.
+        given = getattr(type(given), "_live", type(given).__call__)(given)
+    if not isinstance(given, Distribution):
         raise TypeError(
             f"{name!r} must be a distribution, or a module that returns one, "
-            f"but gave {type(distribution).__name__}"
+            f"but gave {type(given).__name__}"
         )
-    return distribution
+    return given
 
 
 def blank(distribution: Distribution, cls: Any, instance: Any) -> Any:
@@ -121,9 +119,8 @@ def _has_cache(held: Any) -> bool:
         return held._cache_size > 0 or any(map(_has_cache, getattr(held, "parts", ())))
     if not isinstance(held, Distribution):
         return False
-    return any(
-        map(_has_cache, [getattr(held, "base_dist", None), *getattr(held, "transforms", ())])
-    )
+    inside = getattr(held, "base_dist", None), *getattr(held, "transforms", ())
+    return any(map(_has_cache, inside))
 
 
 def _detached(held: Any) -> Any:

@@ -9,7 +9,7 @@ from torch.distributions import Distribution
 
 from torchreparam._frame.elementwise import fuses
 from torchreparam._frame.kl import FAMILY_OF, divergence, fused_kl, register
-from torchreparam._frame.lacking import Lacking, advising
+from torchreparam._frame.lacking import Lacking, advising, attribute_of
 from torchreparam._frame.protocol import blank, draw, draw_then_score, overrides, sum_events
 from torchreparam._frame.sampling import DrawRequest, Sampling
 
@@ -17,7 +17,7 @@ _TorchIndependent = torch.distributions.Independent
 
 
 def _of_base(name: str) -> Any:
-    return property(lambda self: advising(self.base_dist, name, getattr, self.base_dist, name))
+    return property(lambda self: attribute_of(self.base_dist, name))
 
 
 class Independent(Sampling, _TorchIndependent, Lacking):

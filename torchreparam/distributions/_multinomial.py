@@ -141,8 +141,9 @@ class Multinomial(Family, _TorchMultinomial, Lacking, parameters=("logits", "pro
         return {"total_count": shown, self._categorical._rows.name: self.param_shape}
 
     def _validate_parameters(self) -> None:
-        if not self._has_valid_total():
-            raise ValueError(f"{_BAD_TOTAL}, but got {self.total_count}")
+        total, is_count = self.total_count, _is_count(self.total_count)
+        if not (holds(is_count, _BAD_TOTAL) if isinstance(total, Tensor) else is_count):
+            raise ValueError(f"{_BAD_TOTAL}, but got {total}")
 
     def _validate_sample(self, value: Tensor) -> None:
         if isinstance(value, Tensor) and value.dtype in FLOATS and value.dtype != torch.float64:
@@ -166,19 +167,13 @@ class Multinomial(Family, _TorchMultinomial, Lacking, parameters=("logits", "pro
         trials = totals.unsqueeze(-1) if totals.dim() else totals
         return (moment(probs.expand(self.param_shape)) * trials).to(rows.tensor.dtype)
 
-    def _has_valid_total(self) -> bool:
-        total = self.total_count
-        if not isinstance(total, Tensor):
-            return 0 <= total <= ops.MAX_TOTAL
-        return holds(_is_count(total), _BAD_TOTAL)
-
     def _totals(self) -> Tensor:
         """`total_count` in int64, on the parameter's device."""
         total, device = self.total_count, self._categorical._rows.tensor.device
         if isinstance(total, Tensor):
             require(_is_count(total), _BAD_TOTAL)
             return total.detach().to(device, torch.int64)
-        if not self._has_valid_total():
+        if not _is_count(total):
             raise RuntimeError(f"{_BAD_TOTAL}, but got {total}")
         return torch.full((), total, dtype=torch.int64, device=device)
 
@@ -189,6 +184,8 @@ class Multinomial(Family, _TorchMultinomial, Lacking, parameters=("logits", "pro
         return ops.draw(rows_for(rows, shape), self._totals().expand(shape), generator)
 
 
-def _is_count(total: Tensor) -> Tensor:
+def _is_count(total: int | Tensor) -> Any:
+    if not isinstance(total, Tensor):
+        return 0 <= total <= ops.MAX_TOTAL
     whole = total.detach().long()
     return (whole == total) & (whole >= 0) & (whole <= ops.MAX_TOTAL)

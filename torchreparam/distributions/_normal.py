@@ -21,7 +21,7 @@ from torchreparam._frame.kl import register_family
 from torchreparam._frame.lacking import Lacking
 from torchreparam._frame.parameters import scale_or_log
 from torchreparam._ops.engine import validate
-from torchreparam._ops.engine.elementwise import working_dtype
+from torchreparam._ops.engine.devices import working_dtype
 from torchreparam._ops.formulas import normal as formulas
 
 

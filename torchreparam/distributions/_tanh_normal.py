@@ -17,8 +17,7 @@ from torchreparam._frame.kl import register_family
 from torchreparam._frame.lacking import Lacking
 from torchreparam._frame.parameters import scale_or_log
 from torchreparam._ops.engine import validate
-from torchreparam._ops.engine.devices import together
-from torchreparam._ops.engine.elementwise import working_dtype
+from torchreparam._ops.engine.devices import together, working_dtype
 from torchreparam._ops.engine.left_out import by_element
 from torchreparam._ops.engine.saving import gradients_are_off
 from torchreparam._ops.formulas.elementary import displacement
@@ -136,11 +135,9 @@ class TanhNormal(Elementwise, Lacking, ops=OPS):
             raise ValueError(f"Expected {message.replace(' must', ' to')} of {self!r}:\n{value}")
 
     def _to_score(self, value: Tensor) -> Arguments:
-        if self._validate_args:
-            self._validate_sample(value)
-        if not isinstance(value, Tensor):
+        if not (isinstance(value, Tensor) or self._validate_args):
             _, value = as_tensors(low=self._held()[0][2], value=value)
-        (value, *parameters), forms, shape, dtype = self._with_value(value)
+        (value, *parameters), forms, shape, dtype = super()._to_score(value)
         inside = _inside(*together([each.detach() for each in (value, *parameters[2:])]))
         # In the working dtype, so that a gradient that is summed over the bounds is rounded once.
         arguments = (inside + displacement(value.to(working_dtype(dtype, (value,)))), *parameters)
@@ -151,9 +148,7 @@ class TanhNormal(Elementwise, Lacking, ops=OPS):
         message = "the KL of two TanhNormals needs the same low and high in p and q"
         for ours, theirs in zip(p[2:], q[2:], strict=True):
             if ours.is_floating_point() and theirs.is_floating_point():
-                coarser = (
-                    ours.dtype if ours.dtype.itemsize < theirs.dtype.itemsize else theirs.dtype
-                )
+                coarser = (ours if ours.itemsize < theirs.itemsize else theirs).dtype
                 ours, theirs = ours.to(coarser), theirs.to(coarser)
             if not validate.holds(ours == theirs, message):
                 raise NotImplementedError(

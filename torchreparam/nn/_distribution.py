@@ -12,15 +12,15 @@ from torch import distributions as td
 from torch.distributions import constraints
 
 from torchreparam._frame.arguments import FLOATS
-from torchreparam._frame.forms import Formed, applied, describe, formed
-from torchreparam._frame.lacking import advising
+from torchreparam._frame.forms import applied, describe, formed, unformed
+from torchreparam._frame.lacking import advising, attribute_of
 from torchreparam._frame.own_draws import made_for
 from torchreparam._frame.protocol import draw, draw_then_score, overrides
 from torchreparam._frame.sampling import DrawRequest, Sampling
 from torchreparam._ops.engine.forms import LOG, Form
 from torchreparam._ops.engine.saving import gradients_are_off
 from torchreparam.nn import _arguments, _forms
-from torchreparam.nn._domains import LOGITS, POSITIVE, are_class_logits, domain_of
+from torchreparam.nn._domains import LOGITS, POSITIVE, are_class_logits, constrain, domain_of
 from torchreparam.nn._snapshot import can_look_inside, snapshot, would_copy
 from torchreparam.nn._stored import CALLED, FIXED, GIVEN, LEARNED, PASSED, Stored
 
@@ -59,14 +59,13 @@ class Distribution(Sampling, Stored):
         self.given = torch.nn.Module()
         self._others: dict[str, Any] = {}  # what is neither a tensor nor a module
 
-        self._forms = {
-            name: each._form for name, each in params.items() if isinstance(each, Formed)
-        }
-        params = {name: each.raw if name in self._forms else each for name, each in params.items()}
-        values = {}
-        for name, argument in params.items():
-            _arguments.check_not_computed(name, argument)
-            values[name] = _arguments.first_value(argument)
+        self._forms, values = {}, {}
+        for name, given in params.items():
+            params[name], form = unformed(given)
+            if form is not None:
+                self._forms[name] = form
+            _arguments.check_not_computed(name, params[name])
+            values[name] = _arguments.first_value(params[name])
         tensors = (each for each in values.values() if isinstance(each, Tensor))
         like = next((each for each in tensors if each.is_floating_point()), None)
         for name in self._forms:
@@ -119,10 +118,8 @@ class Distribution(Sampling, Stored):
         family: Any = self._family
         if self._direct is not None:
             names, by_dtype, validate_args = self._direct
-            tensors = [self._raw(name) for name in names]
-            return made_for(
-                self, family._from_parts(tensors, by_dtype[tensors[-1].dtype], validate_args)
-            )
+            raws = [self._raw(name) for name in names]
+            return made_for(self, family._from_parts(raws, by_dtype[raws[-1].dtype], validate_args))
         arguments = {name: self._argument(name) for name in self._sources}
         options = {} if self._is_guarded else {"validate_args": False}
         if not (would_copy() and _forms.takes_forms(family)):
@@ -160,7 +157,7 @@ class Distribution(Sampling, Stored):
             ) from error
         if name in self._sources and not hasattr(distribution, name):
             return self._value(name)
-        return advising(distribution, name, getattr, distribution, name)
+        return attribute_of(distribution, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("_sources", ()):
@@ -264,10 +261,10 @@ class Distribution(Sampling, Stored):
 
     def _unformed(self, name: str) -> Any:
         source = self._sources[name]
-        if source == LEARNED:
-            return self._learned_value(name)
-        if source == FIXED:
-            return self._raw(name)
+        if source in (LEARNED, FIXED):
+            domain, raw = self._domains[name], self._raw(name)
+            is_itself = source == FIXED or (domain == LOGITS and name not in self._masked)
+            return raw if is_itself else constrain(domain, raw)
         held = self._others[name] if name in self._others else getattr(self.given, name)
         return live(held) if source == CALLED else held
 

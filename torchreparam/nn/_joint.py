@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
+from torchreparam._frame.lacking import attribute_of
 from torchreparam._frame.own_draws import is_remembered
 from torchreparam._frame.pickling import check_format
 from torchreparam._frame.protocol import distribution_of
@@ -15,7 +16,7 @@ from torchreparam._frame.sampling import DrawRequest, Sampling
 from torchreparam._ops.engine.saving import gradients_are_off
 from torchreparam.nn import _joint_methods
 from torchreparam.nn._distribution import Distribution
-from torchreparam.nn._members import current, using
+from torchreparam.nn._members import current, naming
 from torchreparam.nn._snapshot import snapshot
 
 Values = list[Tensor] | dict[Any, Tensor]
@@ -26,9 +27,8 @@ _FORMAT = 1
 def _of_members(name: str) -> Any:
     def get(joint: "Joint") -> Values:
         members = joint._distributions().items()
-        return joint._contained(
-            {key: using(key, each, name, getattr, each, name) for key, each in members}
-        )
+        found = {key: naming(key, attribute_of, each, name) for key, each in members}
+        return joint._contained(found)
 
     return property(get)
 
@@ -103,11 +103,11 @@ class Joint(Sampling, torch.nn.Module):
     def log_prob(self, value: Values) -> Tensor:
         """The total over the members, of shape `sample_shape`."""
         values = self._keyed("value", value)
-        return _joint_methods.log_prob(self._current(), values)
+        return _joint_methods.log_prob(current(self._by_key()), values)
 
     def entropy(self) -> Tensor:
         """The total over the members."""
-        return _joint_methods.entropy(self._current())
+        return _joint_methods.entropy(current(self._by_key()))
 
     def __repr__(self) -> str:
         lines = [f"  {key!r}: {member!r}\n" for key, member in self._by_key().items()]
@@ -138,15 +138,12 @@ class Joint(Sampling, torch.nn.Module):
             key: modules[each] if type(each) is str else each for key, each in self._entries.items()
         }
 
-    def _current(self, for_kl: bool = False) -> dict[Any, Any]:
-        return current(self._by_key(), for_kl)
-
     def _total_kl(self, q: Any) -> Tensor:
         if isinstance(q, Joint):
-            priors = self._keyed("q", q._contained(q._current(for_kl=True)))
+            priors = self._keyed("q", q._contained(current(q._by_key(), for_kl=True)))
         else:
             priors = dict.fromkeys(self._entries, current({"q": q}, for_kl=True)["q"])
-        return _joint_methods.kl(self._current(for_kl=True), priors)
+        return _joint_methods.kl(current(self._by_key(), for_kl=True), priors)
 
     def _distributions(self) -> dict[Any, Any]:
         return {key: distribution_of(key, each) for key, each in self._by_key().items()}
@@ -175,10 +172,10 @@ class Joint(Sampling, torch.nn.Module):
 
     def _drawn(self, asked: DrawRequest) -> tuple[Values, Any]:
         if asked.name != "sample":
-            values, log_prob = _joint_methods.drawn(self._current(), asked)
+            values, log_prob = _joint_methods.drawn(current(self._by_key()), asked)
             return self._contained(values), log_prob
         with torch.no_grad():
-            values, _ = _joint_methods.drawn(self._current(), asked)
+            values, _ = _joint_methods.drawn(current(self._by_key()), asked)
         # no_grad does not stop a forward-mode tangent. A draw that is remembered has been detached.
         values = {key: x if is_remembered(x) else x.detach() for key, x in values.items()}
         return self._contained(values), None

@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from torchreparam._frame import own_draws
 from torchreparam._frame.arguments import as_shape, broadcasts_to
 from torchreparam._frame.elementwise import Elementwise
 from torchreparam._frame.kl import kl_call, summed_kl
-from torchreparam._frame.lacking import lacks
+from torchreparam._frame.lacking import advising, lacks
 from torchreparam._frame.noise import Noise, chosen_noise
+from torchreparam._frame.own_draws import can_remember, may_be_draw, remember
 from torchreparam._frame.protocol import distribution_of, draw, sum_events
 from torchreparam._frame.sampling import DrawRequest
 from torchreparam._ops.engine import validate
-from torchreparam._ops.engine.devices import together
-from torchreparam._ops.engine.elementwise import Call, Op, working_dtype
+from torchreparam._ops.engine.devices import together, working_dtype
+from torchreparam._ops.engine.elementwise import Call, Op
 from torchreparam._ops.engine.noise import leader
 from torchreparam.distributions._independent import unwrapped
-from torchreparam.nn._members import Kind, Parts, as_distribution, bare, naming, shape_of, using
+from torchreparam.nn._members import Kind, Parts, as_distribution, bare, naming, shape_of
 
 #: A member's part in a total: the op that will make it, the member's kind, and what the op takes.
 Pending = tuple[Op, Kind, Sequence[Tensor], Call]
@@ -62,8 +62,8 @@ def drawn(members: Mapping[Any, Any], asked: DrawRequest) -> tuple[dict[Any, Ten
         values.update(zip(group, outputs, strict=False))
         totals += outputs[len(calls) :]
         for key, (_, tensors, forms, _, built) in group.items() if family._ops.own_log_prob else ():
-            if own_draws.can_remember(*tensors):
-                own_draws.remember(values[key], built._maker, randomness[key], forms, tensors)
+            if can_remember(*tensors):
+                remember(values[key], built._maker, randomness[key], forms, tensors)
     return values, _add_up(totals + terms) if is_scored else None
 
 
@@ -83,13 +83,10 @@ def log_prob(members: Mapping[Any, Any], values: Any) -> Tensor:
                 f"value of member {key!r} must have shape {(*sample_shape, *shape)}, the "
                 f"sample shape then the member's own, but has {tuple(value.shape)}"
             )
-        if (
-            not is_parts
-            or value.dtype != member[0][1]
-            or (member[4] is not None and _may_be_own(member[4], value))
-        ):
+        remembers = is_parts and getattr(member[4], "_maker", None) is not None
+        if not is_parts or value.dtype != member[0][1] or (remembers and may_be_draw(value)):
             member = as_distribution(member)
-            found = using(key, member, "log_prob", member.log_prob, value)
+            found = naming(key, advising, member, "log_prob", member.log_prob, value)
             terms.append(sum_events(found, found.dim() - len(sample_shape)))
             continue
         kind, tensors, forms, _, built = member
@@ -114,7 +111,7 @@ def entropy(members: Mapping[Any, Any]) -> Tensor:
             pending.append((kind[0]._ops.entropy, kind, tensors, (forms, shape, len(shape))))
         else:
             member = as_distribution(member)
-            terms.append(using(key, member, "entropy", member.entropy).sum())
+            terms.append(naming(key, advising, member, "entropy", member.entropy).sum())
     return _total(pending, terms)
 
 
@@ -158,10 +155,6 @@ def _add_up(terms: Sequence[Tensor]) -> Tensor:
         dtype = torch.promote_types(dtype, term.dtype)
     working = torch.promote_types(dtype, torch.float32)
     return torch.stack([term.to(working) for term in together(terms)]).sum(0).to(dtype)
-
-
-def _may_be_own(distribution: Any, value: Tensor) -> bool:
-    return getattr(distribution, "_maker", None) is not None and distribution._may_be_own(value)
 
 
 def _validate(check: int, checked: dict[Any, Tensor]) -> None:

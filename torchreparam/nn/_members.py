@@ -10,7 +10,6 @@ from torch import distributions as td
 from torchreparam._frame.arguments import FLOATS
 from torchreparam._frame.elementwise import fuses
 from torchreparam._frame.kl import FAMILY_OF, held_as
-from torchreparam._frame.lacking import advising
 from torchreparam._frame.parameters import Forms
 from torchreparam._frame.protocol import distribution_of, overrides
 from torchreparam._ops.engine.saving import is_recorded
@@ -106,11 +105,6 @@ def _built(key: Any, member: Any, for_kl: bool) -> Any:
     ):
         return distribution
     return (family, dtype, place), tensors, forms, inner.batch_shape + inner.event_shape, inner
-
-
-def using(key: Any, member: Any, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """As `naming`, for a function that uses the member's attribute of that name."""
-    return naming(key, advising, member, name, function, *arguments)
 
 
 def naming(key: Any, function: Callable[..., Any], *arguments: Any) -> Any:

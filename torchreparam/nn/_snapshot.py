@@ -52,23 +52,19 @@ def _copy(held: Any, seen: dict[int, tuple[Any, Any]] | None) -> Any:
         return held
     if seen is not None and id(held) in seen:
         return seen[id(held)][1]
-    twin = copy_of(held) if isinstance(held, Tensor) else object.__new__(kind)
+    twin: Any = copy_of(held) if isinstance(held, Tensor) else object.__new__(kind)
     if seen is not None:
         seen[id(held)] = held, twin
     if isinstance(held, Tensor):
         return twin
     if hasattr(kind, "__setstate__") and not isinstance(held, torch.nn.Module):
         # Our classes check their tensors for edits, so they must take up the copies themselves.
-        own: Any = twin
-        own.__setstate__(_copy(_state_of(held), seen))
+        # Python 3.10 has no default `__getstate__`.
+        state = held.__getstate__() if hasattr(held, "__getstate__") else vars(held)
+        twin.__setstate__(_copy(state, seen))
         return twin
     for name, each in vars(held).items():
         # A transform's cached inverse leads back to the original, and is made again on demand.
         is_inverse = name == "_inv" and isinstance(held, td.Transform) and kind is not _INVERSE
         object.__setattr__(twin, name, None if is_inverse else _copy(each, seen))
     return twin
-
-
-def _state_of(held: Any) -> Any:
-    """Python 3.10 has no default `__getstate__`."""
-    return held.__getstate__() if hasattr(held, "__getstate__") else vars(held)

@@ -97,10 +97,6 @@ class Stored(torch.nn.Module):
         parameter = raw._parameters.get(name)
         return getattr(raw, name) if parameter is None else parameter
 
-    def _learned_value(self, name: str) -> Tensor:
-        domain, raw = self._domains[name], self._raw(name)
-        return raw if domain == LOGITS and name not in self._masked else constrain(domain, raw)
-
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # One that has been pruned or parametrized is in neither, and is saved under another key.

@@ -1,4 +1,4 @@
-"""What differs for tensors that are not on the CPU."""
+"""The device and the dtype in which an op computes."""
 
 from collections.abc import Sequence
 
@@ -18,6 +18,12 @@ def together(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         like.new_ones((), dtype=each.dtype) * each if each.is_cpu and each.dim() == 0 else each
         for each in tensors
     ]
+
+
+def working_dtype(dtype: torch.dtype, tensors: Sequence[Tensor]) -> torch.dtype:
+    """The dtype in which a result of `dtype` is computed from these tensors."""
+    wide = dtype == torch.float64 or any(tensor.dtype == torch.float64 for tensor in tensors)
+    return torch.float64 if wide else torch.float32
 
 
 def widest_dtype(*tensors: Tensor) -> torch.dtype:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torchreparam._ops.engine.inputs import tensor_of, with_tensor
 from torchreparam._runtime._torch_private import dispatches_in_python
 
 
@@ -39,19 +40,10 @@ def agreed(result: Tensor, parameter: Any) -> Tensor:
     return DTensor.from_local(result.contiguous(), parameter.device_mesh, run_check=True)
 
 
-def gathered(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """Calls a function that draws, or that uses an op which some versions of DTensor lack.
-
-    Each argument is a tensor, or a named tuple that starts with one.
-    """
-    for each in arguments:
-        tensor = each[0] if isinstance(each, tuple) else each
+def gathered(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    """Calls a function that draws, or that uses an op which some versions of DTensor lack."""
+    for tensor in map(tensor_of, inputs):
         if is_distributed(tensor):
-            return agreed(function(*map(_whole_argument, arguments)), tensor)
-    return function(*arguments)
-
-
-def _whole_argument(argument: Any) -> Any:
-    if isinstance(argument, tuple):
-        return type(argument)(whole(argument[0]), *argument[1:])
-    return whole(argument)
+            wholes = [with_tensor(each, whole(tensor_of(each))) for each in inputs]
+            return agreed(function(*wholes), tensor)
+    return function(*inputs)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchreparam._ops.engine.devices import density_dtype, together
+from torchreparam._ops.engine.devices import density_dtype, together, working_dtype
 from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.domains import Domain
 from torchreparam._ops.engine.fallback import FORMULAS
@@ -22,12 +22,6 @@ Formula = Callable[..., tuple[Tensor, ...]]
 Call = tuple[Forms, Sequence[int], int]
 
 OPS: list["Op"] = []
-
-
-def working_dtype(dtype: torch.dtype, tensors: Sequence[Tensor]) -> torch.dtype:
-    """The dtype in which a result of `dtype` is computed from these tensors."""
-    wide = dtype == torch.float64 or any(tensor.dtype == torch.float64 for tensor in tensors)
-    return torch.float64 if wide else torch.float32
 
 
 def as_inputs(
@@ -92,7 +86,7 @@ class Op:
             source = generator if randomness is None else [randomness]
             return getattr(kernels, self.name)(arguments, forms, shape, dtype, event_dims, source)
         if randomness is None:
-            (noise,) = self._noises(arguments, [shape], dtype, generator)
+            (noise,) = drawn_noise([shape], dtype, arguments, generator, self.noise)
         else:
             noise = savable(randomness)
         return self.plain(forms, shape, dtype, event_dims, noise, *arguments)
@@ -105,12 +99,11 @@ class Op:
         generator: torch.Generator | None,
     ) -> Tensor:
         """What a call would take from the generator: a key for the kernels, or else the noise."""
-        if generator is not None:
-            check_generator(generator)
+        check_generator(generator)
         kernels = kernels_for(*arguments, dims=len(shape))
         if kernels is not None:
             return kernels.draw_key(arguments, generator)
-        return self._noises(arguments, [shape], dtype, generator)[0]  # type: ignore[return-value]
+        return drawn_noise([shape], dtype, arguments, generator, self.noise)[0]
 
     def over(
         self,
@@ -130,7 +123,7 @@ class Op:
         if kernels is not None:
             return kernels.run_members(self.name, arguments, calls, dtype, randomness or generator)
         values, terms, count = [], [], len(self.domains)
-        noises = randomness or self._noises(arguments, shapes, dtype, generator)
+        noises = randomness or drawn_noise(shapes, dtype, arguments, generator, self.noise)
         for index, (forms, shape, event_dims) in enumerate(calls):
             own, noise = arguments[count * index : count * (index + 1)], noises[index]
             if randomness and not randomness[index].is_floating_point():
@@ -150,19 +143,6 @@ class Op:
         """What the kernel would draw from this key."""
         in_double = working_dtype(dtype, arguments) == torch.float64
         return torch.ops.torchreparam.noise(key, shape, in_double, self.noise)
-
-    def _noises(
-        self,
-        arguments: Sequence[Tensor],
-        shapes: Sequence[Sequence[int]],
-        dtype: torch.dtype,
-        generator: torch.Generator | None,
-    ) -> Sequence[Tensor | None]:
-        if self.noise is None:
-            return [None] * len(shapes)
-        return drawn_noise(
-            shapes, working_dtype(dtype, arguments), arguments, generator, self.noise
-        )
 
     def plain(
         self,

@@ -45,9 +45,6 @@ class FamilyOps:
         self.parameters, self.value, self.noise = parameters, value, noise
         #: Whether a caller may choose the noise. Each of the choices is Normal noise.
         self.takes_noise = noise == NORMAL
-        self.positive_places = [
-            at for at, each in enumerate(parameters.values()) if each.is_positive
-        ]
         with_draw, both = {**parameters, "value": value}, {"noise": noise, "summed": 1}
         self.rsample: Op = op("rsample", parameters, noise=noise)
         self.log_prob: Op = op("log_prob", {"value": value, **parameters}, summed=0)

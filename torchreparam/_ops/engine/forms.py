@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from torchreparam._ops.engine.inputs import tensor_of, with_tensor
 from torchreparam._ops.engine.left_out import MODERATE, Watched
 
 #: A kind, then a factor and the two bounds of a clamp. A softplus's floor is its lower bound. It is
@@ -83,9 +84,5 @@ class Positive(NamedTuple):
 
 def stopped(where: Tensor, *inputs: Any) -> list[Any]:
     """A formula's inputs, with no gradient from these elements."""
-    return [
-        Positive(stopped(where, each.tensor)[0], each.form)
-        if isinstance(each, Positive)
-        else torch.where(where, each.detach(), each)
-        for each in inputs
-    ]
+    pairs = [(each, tensor_of(each)) for each in inputs]
+    return [with_tensor(each, torch.where(where, own.detach(), own)) for each, own in pairs]

@@ -33,9 +33,7 @@ def enter(in_rows: bool, *tensors: Tensor) -> list[Tensor]:
 
 
 def leave(output: Tensor, token: Tensor) -> Tensor:
-    if not (is_tracked(token) and is_tracked(output)):
-        return output
-    return _exit(output, token, None)
+    return _exit(output, token, None) if is_tracked(token) and is_tracked(output) else output
 
 
 def is_tracked(tensor: Tensor) -> bool:

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.engine import gates
+from torchreparam._ops.engine.inputs import tensor_of, with_tensor
 from torchreparam._ops.engine.validate import has_values, lies_within
 from torchreparam._runtime import _torch_private
 
 Formula = Callable[..., Sequence[Tensor]]
-#: A tensor, or a named tuple that starts with one and has a method `watched`.
+#: As in `inputs.py`. A named tuple has a method `watched`.
 Input = Any
 #: Values to look at, and the least and the most that count as moderate.
 Watched = tuple[Tensor, float, float]
@@ -58,13 +59,8 @@ def one_by_row(formula: Callable[..., Tensor], *inputs: Input) -> Tensor:
 def _inside_gates(
     formula: Formula, inputs: Sequence[Input], in_rows: bool
 ) -> tuple[Tensor, Sequence[Tensor]]:
-    token, *gated = gates.enter(in_rows, *_tensors(inputs))
-    return token, formula(
-        *[
-            type(each)(tensor, *each[1:]) if isinstance(each, tuple) else tensor
-            for tensor, each in zip(gated, inputs, strict=True)
-        ]
-    )
+    token, *gated = gates.enter(in_rows, *[tensor_of(each) for each in inputs])
+    return token, formula(*[with_tensor(*pair) for pair in zip(inputs, gated, strict=True)])
 
 
 def _without_gates(formula: Formula, inputs: Sequence[Input], bound: float) -> list[Tensor] | None:
@@ -72,7 +68,7 @@ def _without_gates(formula: Formula, inputs: Sequence[Input], bound: float) -> l
     # A saved program holds torch's ops alone.
     if not torch.is_grad_enabled() or torch.jit.is_tracing() or _torch_private.is_exporting():
         return list(formula(*inputs))
-    tensors = _tensors(inputs)
+    tensors = [tensor_of(each) for each in inputs]
     if torch.compiler.is_compiling():
         if _torch_private.is_in_transform() or any(each.requires_grad for each in tensors):
             gates.hide_from_dynamo()
@@ -91,10 +87,6 @@ def _without_gates(formula: Formula, inputs: Sequence[Input], bound: float) -> l
     outputs = list(formula(*inputs))
     are_finite = _are_seen_within(outputs, [(each, -_LARGEST, _LARGEST) for each in outputs])
     return outputs if are_finite else None
-
-
-def _tensors(inputs: Sequence[Input]) -> list[Tensor]:
-    return [each[0] if isinstance(each, tuple) else each for each in inputs]
 
 
 def _are_seen_within(tensors: Sequence[Tensor], watched: Sequence[Watched]) -> bool:

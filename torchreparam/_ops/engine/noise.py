@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchreparam._ops.engine.devices import working_dtype
 from torchreparam._ops.engine.distributed import agreed, is_distributed
 from torchreparam._ops.engine.generator import source
 from torchreparam._ops.engine.keyed import key_for
@@ -19,10 +20,12 @@ def drawn_noise(
     dtype: torch.dtype,
     parameters: Sequence[Tensor],
     generator: torch.Generator | None,
-    kind: int = NORMAL,
-) -> list[Tensor]:
-    """Noise of each shape in `dtype`, float32 or float64, for a draw from these parameters."""
-    like = leader(parameters)
+    kind: int | None = NORMAL,
+) -> list[Any]:
+    """Noise of each shape, in the working dtype of a draw in `dtype` from these parameters."""
+    if kind is None:
+        return [None] * len(shapes)
+    like, dtype = leader(parameters), working_dtype(dtype, parameters)
     if is_distributed(like):
         noises = drawn_noise(shapes, dtype, [like.to_local()], generator, kind)
         return [agreed(noise, like) for noise in noises]

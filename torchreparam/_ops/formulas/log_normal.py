@@ -55,7 +55,8 @@ def own_log_prob(
     (drawn,) = rsample(noise, loc.detach(), scale.detach(), dtype=dtype)
     passes = _passes(drawn, scale, dtype) & cancels_well(scale.detach().value(), dtype)
     _, total = rsample_and_log_prob(noise, *stopped(passes, loc, scale), dtype=dtype)
-    return drawn, total + _change(noise, *stopped(~passes, loc, scale), value, drawn, passes)
+    loc, scale = stopped(~passes, loc, scale)
+    return drawn, total + _change(noise, loc, scale, value, drawn, passes)
 
 
 def log_prob(value: Tensor, loc: Tensor, scale: Positive) -> tuple[Tensor]:

@@ -45,9 +45,8 @@ class _Normal(LocationScale):
         still, largest = scale.detach(), torch.finfo(value.dtype).max
         z = still.standardize(value.detach(), loc.detach())
         shift = still.divide(displacement(value) - displacement(loc))
-        steepness = (z.abs() - largest).clamp(
-            1.0, largest
-        )  # 1 for a finite z, with no mask to save
+        # It is 1 for a finite z, with no mask to save.
+        steepness = (z.abs() - largest).clamp(1.0, largest)
         moved = z.clamp(-largest, largest) + shift * steepness
         return moved * torch.exp(-displacement(log_scale))
 
@@ -60,11 +59,8 @@ class _Normal(LocationScale):
     def kl_of_scales(
         self, p_loc: Tensor, p_scale: Positive, q_loc: Tensor, q_scale: Positive
     ) -> tuple[Tensor]:
-        z, p, q = (
-            self.z_score(p_loc, q_loc, q_scale, q_scale.log()),
-            p_scale.value(),
-            q_scale.value(),
-        )
+        z = self.z_score(p_loc, q_loc, q_scale, q_scale.log())
+        p, q = p_scale.value(), q_scale.value()
         is_moderate = has_values(z, p) and _is_moderate(p_scale) and _is_moderate(q_scale)
         if is_moderate and z.dtype == torch.float32:
             # float64 has the digits to spare where the terms cancel, and takes far fewer steps.
