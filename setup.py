@@ -21,7 +21,7 @@ BUILDS_NOW = MODE != "torch" and find_spec("torch") is not None
 PREBUILD = """
 import sys
 sys.path[:] = sys.argv[1:]
-from torchreparam._runtime._build.loader import prebuild
+from torchreparam._runtime._build.ahead import prebuild
 prebuild()
 """
 

@@ -16,9 +16,11 @@ from typing import NamedTuple
 
 import torch
 
+from torchreparam._ops.engine.elementwise import OPS
 from torchreparam._runtime import _build
-from torchreparam._runtime._build import builder, loader, toolchain
-from torchreparam._runtime._build.cuda import cuda_recipe
+from torchreparam._runtime._backend import ROWS
+from torchreparam._runtime._build import builder, cuda, loader, parts, toolchain
+from torchreparam._runtime._build.cards import targets_for
 
 
 class Function(NamedTuple):
@@ -59,43 +61,58 @@ def problems(found: list[Function], dense: dict[str, str], cards: list[int]) -> 
                 yield f"{name} has no 16-byte {what}"
 
 
-def build(recipe: _build.Recipe, folder: Path) -> tuple[str, ModuleType]:
-    """The log and the module. The cache is left out, since a hit would have no log."""
+def recipe_for(part: str, cards: list[int], folder: str) -> _build.Recipe:
+    """The package's own, but in fewer units, with flags that keep the PTX and have ptxas report."""
+    targets = targets_for(divmod(card, 10) for card in cards)
+    flags = [*targets, "-Xptxas=-v", "--keep", f"--keep-dir={folder}"]
+    return cuda.with_toolkit(parts.recipe(part, shares=2), flags)
+
+
+def build(recipe: _build.Recipe, folder: Path) -> str:
+    """Gives the log. The cache is left out, since a hit would have none."""
     log = folder / "build.log"
     compiler = toolchain.find_compiler()
     if builder.run_child(recipe.plan(compiler), compiler, log) != 0:
         sys.exit(log.read_text())
-    return log.read_text(), loader.import_library(recipe.name, folder / f"{recipe.name}.so")
+    library = (folder / f"{recipe.name}.so").rename(folder / f"{recipe.part}.so")
+    check_bindings(loader.import_library(recipe.import_name, library), recipe.part)
+    return log.read_text()
+
+
+def check_bindings(module: ModuleType, part: str) -> None:
+    if module.instruction_set != "cuda" or module.serves(torch.ones(1)):
+        raise AssertionError("the module is not the CUDA one")
+    ops = {op.name for op in OPS if op.family == part}
+    if {*module.elementwise_ops} != ops or hasattr(module, "score_classes") != (part == ROWS):
+        raise AssertionError(f"the module of the part {part} does not bind just that part's ops")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cards", type=int, nargs="*", default=[80, 90])
-    cards = parser.parse_args().cards
-    try:
-        recipe = cuda_recipe([divmod(card, 10) for card in cards])
-    except _build.BuildError as error:
-        print(f"The CUDA kernels can't be built here. {error}")
-        return 1
-    assert recipe.toolkit is not None
+    parser.add_argument("--parts", nargs="+", choices=parts.names(), default=parts.names())
+    arguments = parser.parse_args()
+    cards = arguments.cards
     with tempfile.TemporaryDirectory() as folder:
-        # The package's own recipe, but for flags that keep the PTX and have ptxas report.
-        flags = (*recipe.toolkit.flags, "-Xptxas=-v", "--keep", f"--keep-dir={folder}")
+        try:
+            recipes = [recipe_for(part, cards, folder) for part in arguments.parts]
+        except _build.BuildError as error:
+            print(f"The CUDA kernels can't be built here. {error}")
+            return 1
         start = time.monotonic()
-        log, module = build(
-            recipe._replace(toolkit=recipe.toolkit._replace(flags=flags)), Path(folder)
-        )
+        log = "".join(build(recipe, Path(folder)) for recipe in recipes)
         seconds = time.monotonic() - start
         dense = dense_float32_kernels(
-            "".join(path.read_text() for path in sorted(Path(folder).glob("*family*.ptx")))
+            "".join(path.read_text() for path in sorted(Path(folder).glob("*.ptx")))
         )
+    toolkit = recipes[0].toolkit
+    assert toolkit is not None
     found = list(functions(log))
     kernels = [each for each in found if each.registers]
     most = max((each.registers for each in kernels), default=0)
-    print(f"nvcc {recipe.toolkit.version}, torch {torch.__version__}: loaded after {seconds:.0f} s")
+    print(f"nvcc {toolkit.version} in {toolkit.home}, torch {torch.__version__}")
+    print(f"{', '.join(arguments.parts)}: loaded after {seconds:.0f} s")
     print(f"{len(kernels) // len(cards)} kernels, of at most {most} registers")
-    if module.instruction_set != "cuda" or module.serves(torch.ones(1)):
-        raise AssertionError("the module is not the CUDA one")
     faults = list(problems(found, dense, cards))
     for fault in faults:
         print(subprocess.run(["c++filt"], input=fault, capture_output=True, text=True).stdout)

@@ -9,6 +9,7 @@ import sys
 import torch
 
 from ._runtime import _backend, _build
+from ._runtime._build import parts
 
 
 def _version() -> str:
@@ -49,13 +50,18 @@ def _main() -> int:
             rows[device] = "torch (TORCHREPARAM_BACKEND=torch)"
         elif not _backend.has_kernels(device):
             rows[device] = "torch (there are no kernels for this device)"
-        elif reason := _backend.load(device, retry=True):
-            rows[device], failed = f"torch ({reason})", True
-        elif module := _backend.extension(device):
-            rows[device] = module.instruction_set
-            libraries["library" if device == "cpu" else f"{device} library"] = module.__file__
+        else:
+            for part in [_backend.CORE] if device == "cpu" else parts.names():
+                name = _backend.library_name(device, part)
+                if reason := _backend.load(device, part, retry=True):
+                    rows[name], failed = f"torch ({reason})", True
+                    if part == _backend.CORE:
+                        break
+                elif module := _backend.extension(device, part):
+                    rows[name] = module.instruction_set
+                    libraries["library" if name == "cpu" else f"{name} library"] = module.__file__
     for label, value in {**rows, "cache": _cache_folder(), **libraries}.items():
-        print(f"{label:<14}{value}")
+        print(f"{label:<13} {value}")
     return 1 if mode == "native" and failed else 0
 
 

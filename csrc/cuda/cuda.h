@@ -15,17 +15,18 @@ void run(const Map* maps, int64_t count);
 
 void philox_words(const math::Key& key, int64_t count, uint32_t* words);
 
-// These return runtime::faults().
-uint32_t run(const RowScan& scan);
-uint32_t run(const RowGradient& job);
-uint32_t run(const RowCounts& job);
-uint32_t find_log_probs(const CountScore& job, double* log_prob);
-uint32_t find_gradient(const CountScore& job, const double* upstream, void* gradient);
-uint32_t find_kl(const RowPairs& pairs, void* kl);
-void run(const PairGradient& job);
+// Only one library has the loops of csrc/cuda/rows/, so each of them has to be weak. These return
+// runtime::faults().
+[[gnu::weak]] uint32_t run(const RowScan& scan);
+[[gnu::weak]] uint32_t run(const RowGradient& job);
+[[gnu::weak]] uint32_t run(const RowCounts& job);
+[[gnu::weak]] uint32_t find_log_probs(const CountScore& job, double* log_prob);
+[[gnu::weak]] uint32_t find_gradient(const CountScore& job, const double* upstream, void* gradient);
+[[gnu::weak]] uint32_t find_kl(const RowPairs& pairs, void* kl);
+[[gnu::weak]] void run(const PairGradient& job);
 
 // Whether a scan of these rows would find no fault.
-bool are_valid(const Rows& rows);
+[[gnu::weak]] bool are_valid(const Rows& rows);
 
 // For the checks: a small grid strides over small inputs, as a large one does over large.
 inline int block_limit = INT_MAX;

@@ -27,13 +27,23 @@ template <class... Op>
 auto family_passes(math::List<Op...>) -> math::List<math::ForwardPass<typename Op::Forward>...,
                                                     math::BackwardPass<typename Op::Backward>...>;
 
-// -DTR_FAMILY=NormalOps asks for that family's passes, and -DTR_NO_FAMILY for those of none.
-#if defined(TR_FAMILY)
-using OwnPasses = decltype(family_passes(math::TR_FAMILY{}));
-#elif defined(TR_NO_FAMILY)
-using OwnPasses = decltype(math::passes_of(math::List<>{}));
+// With TR_FAMILY=NormalOps, an object has that family's passes, and without it those of no family.
+// TR_SHARE=1 and TR_SHARES=4 keep every fourth op, so that a family can use several cores.
+#ifndef TR_SHARES
+#define TR_SHARE 0
+#define TR_SHARES 1
+#endif
+
+template <class... Op>
+auto share_of(math::List<Op...>)
+    -> decltype((std::conditional_t<math::position<Op>(math::List<Op...>{}) % TR_SHARES == TR_SHARE,
+                                    math::List<Op>, math::List<>>{} +
+                 ...));
+
+#ifdef TR_FAMILY
+using OwnPasses = decltype(family_passes(share_of(math::TR_FAMILY{})));
 #else
-using OwnPasses = math::Passes;
+using OwnPasses = decltype(math::passes_of(math::List<>{}));
 #endif
 
 }  // namespace torchreparam::cuda

@@ -4,6 +4,8 @@
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include <vector>
+
 #include "cuda/runtime.h"
 
 namespace torchreparam::cuda::runtime {
@@ -14,10 +16,15 @@ void check_launch() { C10_CUDA_KERNEL_LAUNCH_CHECK(); }
 
 // A multiprocessor holds at most 8 blocks. Several turns of them keep the last turn short.
 int most_blocks() {
-  int multiprocessors = 0;
-  C10_CUDA_CHECK(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount,
-                                        c10::cuda::current_device()));
-  return 32 * multiprocessors;
+  static const std::vector<int> multiprocessors = [] {
+    std::vector<int> counts(c10::cuda::device_count());
+    for (size_t device = 0; device < counts.size(); ++device) {
+      C10_CUDA_CHECK(
+          cudaDeviceGetAttribute(&counts[device], cudaDevAttrMultiProcessorCount, device));
+    }
+    return counts;
+  }();
+  return 32 * multiprocessors[c10::cuda::current_device()];
 }
 
 // During a graph's capture, this takes from the graph's own pool.

@@ -11,6 +11,7 @@
 
 #ifdef TR_DEVICE_TYPE
 #include "cuda/cuda.h"
+#include "cuda/registry.h"
 #else
 #include "cpu/cpu.h"
 #include "cpu/rows.h"

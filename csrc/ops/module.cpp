@@ -50,6 +50,29 @@ void bind_elementwise(py::module_& module, int op) {
        });
 }
 
+void bind_rows(py::module_& module) {
+  bind(module, "rows_are_valid", rows_are_valid);
+  bind(module, "score_classes", score_classes);
+  bind(module, "draw_classes", draw_classes);
+  bind(module, "classes_of_key", classes_of_key);
+  bind(module, "classes_at", classes_at);
+  bind(module, "categorical_kl", categorical_kl);
+  bind(module, "draw_counts", draw_counts);
+  bind(module, "counts_of_key", counts_of_key);
+  bind(module, "counts_log_prob", counts_log_prob);
+}
+
+// A GPU's kernels are in several libraries, each of which binds only the ops that it has.
+#ifdef TR_CUDA_LOOPS
+bool has_rows() { return &cuda::are_valid != nullptr; }
+bool has_op(const Op& op) {
+  return cuda::registry[op.forward.id] && cuda::registry[op.backward.id];
+}
+#else
+bool has_rows() { return true; }
+bool has_op(const Op&) { return true; }
+#endif
+
 }  // namespace
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
@@ -60,15 +83,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
              [](py::function function) { differentiate_in_python = function.release().ptr(); });
   bind(module, "run_members", run_members);
   bind(module, "all_inside", all_inside);
-  bind(module, "rows_are_valid", rows_are_valid);
-  bind(module, "score_classes", score_classes);
-  bind(module, "draw_classes", draw_classes);
-  bind(module, "classes_of_key", classes_of_key);
-  bind(module, "classes_at", classes_at);
-  bind(module, "categorical_kl", categorical_kl);
-  bind(module, "draw_counts", draw_counts);
-  bind(module, "counts_of_key", counts_of_key);
-  bind(module, "counts_log_prob", counts_log_prob);
+  if (has_rows()) bind_rows(module);
   bind(module, "draw_key",
        [](const variable_list& arguments, const std::optional<at::Generator>& generator) {
          const OnDevice on_device(arguments);
@@ -89,6 +104,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
 #endif
   py::list names;
   for (size_t op = 0; op < kOps.size(); ++op) {
+    if (!has_op(kOps[op])) continue;
     bind_elementwise(module, op);
     names.append(kOps[op].name);
   }

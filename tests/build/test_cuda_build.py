@@ -15,48 +15,23 @@ import emulator
 import pytest
 import torch
 from emulator.build import MODULE, build
+from fake_cuda import WRONG, fake_nvcc, recipe_for
 
 import torchreparam as tr
-from torchreparam._runtime import _backend, _build
-from torchreparam._runtime._build import cuda, verdict
+from torchreparam._runtime import _build
+from torchreparam._runtime._build import loader, verdict
 
 CARDS = {"some card": ["cuda:0"]}
-WRONG = f"print('It is wrong.'); sys.exit({verdict.WRONG})"
 
 
-def fake_nvcc(folder, version, home=None):
-    """With `home`, it is a wrapper for a toolkit that lies there."""
-    (folder / "bin").mkdir(parents=True)
-    program = folder / "bin" / "nvcc"
-    program.write_text(
-        f"#!/bin/sh\necho 'Cuda compilation tools, V{version}'\n"
-        f"echo '#$ _HERE_={(home or folder) / 'bin'}' >&2\n"
-    )
-    program.chmod(0o755)
-    return folder
-
-
-@pytest.fixture
-def machine(monkeypatch):
-    """A new process with two kinds of card, a torch for CUDA 99.1, and no toolkit that fits it."""
-    monkeypatch.setattr(torch.version, "cuda", "99.1")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", [(9, 0), (8, 6), (9, 0)].__getitem__)
-    monkeypatch.setattr(torch.cuda, "get_device_name", "ABA".__getitem__)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 2)
-    for name in "CUDA_HOME", "CUDA_PATH":
-        monkeypatch.delenv(name, raising=False)
-    loaded = {"cpu": _backend.extension()}
-    for name, value in {"_modules": loaded, "_failures": {}, "_warned": set()}.items():
-        monkeypatch.setattr(_backend, name, value)
-    return monkeypatch
+def require_pass(library, kinds=CARDS, *, retry=False, name="kernels", part="core"):
+    verdict.require_pass(verdict.Subject(name, library, part), kinds, library.parent, retry=retry)
 
 
 def test_the_recipe_is_for_the_cards_present_and_looks_through_a_wrapper(machine, tmp_path):
     wrapper = fake_nvcc(tmp_path / "wrapper", "99.4.7", home=tmp_path / "real")
     machine.setenv("PATH", str(wrapper / "bin"))
-    toolkit = cuda.cuda_recipe().toolkit
+    toolkit = recipe_for().toolkit
     assert (toolkit.home, toolkit.version) == (str(tmp_path / "real"), "99.4.7")
     assert [flag[-5:] for flag in toolkit.flags if "gencode" in flag] == ["sm_86", "sm_90"]
 
@@ -65,8 +40,38 @@ def test_another_toolkit_or_card_is_another_build(machine, tmp_path):
     keys = set()
     for version in "99.1.0", "99.2.0":
         machine.setenv("CUDA_HOME", str(fake_nvcc(tmp_path / version, version)))
-        keys |= {cuda.cuda_recipe([card]).key(tmp_path) for card in [(8, 0), (9, 0)]}
+        keys |= {recipe_for([card]).key(tmp_path) for card in [(8, 0), (9, 0)]}
     assert len(keys) == 4
+
+
+@pytest.mark.parametrize(
+    ("wheel", "variable", "version", "taken"),
+    [
+        ("99.1.5", "PATH", "99.4.0", "wheel"),
+        ("99.2.5", "PATH", "99.0.0", "system"),
+        ("99.1.5", "CUDA_HOME", "99.0.0", "system"),
+        ("99.1.5", "CUDA_HOME", "98.0.0", "wheel"),
+    ],
+)
+def test_a_wheel_of_torchs_release_comes_after_cuda_home_and_before_path(
+    machine, tmp_path, wheel, variable, version, taken
+):
+    homes = {
+        "wheel": fake_nvcc(tmp_path / "site/nvidia/cu99", wheel),
+        "system": fake_nvcc(tmp_path / "system", version),
+    }
+    machine.syspath_prepend(tmp_path / "site")
+    machine.setenv(variable, str(homes["system"] / ("bin" if variable == "PATH" else "")))
+    assert recipe_for().toolkit.home == str(homes[taken])
+
+
+@pytest.mark.parametrize(("release", "has_wheels"), [("99.1", True), ("12.8", False)])
+def test_the_extra_is_advised_where_it_has_an_nvcc(machine, tmp_path, release, has_wheels):
+    machine.setattr(torch.version, "cuda", release)
+    machine.setenv("CUDA_HOME", str(tmp_path))
+    with pytest.raises(_build.BuildError, match="toolkit") as caught:
+        recipe_for()
+    assert ('`pip install ".[cuda]"`' in str(caught.value)) == has_wheels
 
 
 @pytest.mark.parametrize(
@@ -129,23 +134,10 @@ def test_windows_with_a_cuda_torch_gives_one_warning():
 
 def test_an_old_card_and_a_torch_without_cuda_are_named(machine):
     with pytest.raises(_build.BuildError, match=r"a card here has 6\.1"):
-        cuda.cuda_recipe([(6, 1), (8, 0)])
+        recipe_for([(6, 1), (8, 0)])
     machine.setattr(torch.version, "cuda", None)
     with pytest.raises(_build.BuildError, match="an NVIDIA card"):
-        cuda.cuda_recipe()
-
-
-@pytest.fixture
-def check(monkeypatch, tmp_path):
-    """Stands in for the self-check's process, which then ends as `check.ending` says."""
-    state = SimpleNamespace(ending="", devices=[], library=tmp_path / "kernels.so")
-
-    def command(name, library, device):
-        state.devices.append(device)
-        return [sys.executable, "-c", f"import os, sys; {state.ending}", device]
-
-    monkeypatch.setattr(verdict, "command", command)
-    return state
+        recipe_for()
 
 
 @pytest.mark.parametrize("ending", ["", WRONG])
@@ -154,7 +146,7 @@ def test_each_kind_of_card_is_checked_and_a_mismatch_is_a_failed_build(
 ):
     machine.setenv("CUDA_HOME", str(fake_nvcc(tmp_path / "toolkit", "99.1.0")))
     module = SimpleNamespace(instruction_set="cuda", __file__=str(check.library))
-    machine.setattr(cuda.loader, "load", lambda recipe, retry: module)
+    machine.setattr(loader, "load_or_build", lambda recipe, retry: module)
     check.ending = ending
     with tr.use_backend("auto"):
         if ending:
@@ -173,11 +165,11 @@ def test_a_verdict_is_kept_until_a_failure_is_retried(check, ending, message):
     check.ending = ending
     for _ in range(2):
         with pytest.raises(_build.BuildError, match=message):
-            verdict.require_pass("kernels", check.library, CARDS, retry=False)
+            require_pass(check.library)
     assert len(check.devices) == 1
     check.ending = ""
     for _ in range(2):
-        verdict.require_pass("kernels", check.library, CARDS, retry=True)
+        require_pass(check.library, retry=True)
     assert len(check.devices) == 2
 
 
@@ -193,9 +185,9 @@ def test_a_verdict_is_kept_until_a_failure_is_retried(check, ending, message):
 def test_a_check_that_does_not_finish_gives_no_verdict(check, ending):
     check.ending = ending
     with pytest.raises(_build.BuildError, match="could not run on cuda:0"):
-        verdict.require_pass("kernels", check.library, CARDS, retry=False)
+        require_pass(check.library)
     check.ending = ""
-    verdict.require_pass("kernels", check.library, CARDS, retry=False)
+    require_pass(check.library)
 
 
 def test_the_check_finds_the_package_in_a_folder_with_a_colon(monkeypatch, tmp_path):
@@ -204,14 +196,12 @@ def test_the_check_finds_the_package_in_a_folder_with_a_colon(monkeypatch, tmp_p
     (package / "_self_check.py").write_text(f"import sys; {WRONG}")
     monkeypatch.setattr(verdict, "CHECK", package / "_self_check")
     with pytest.raises(_build.BuildError, match="It is wrong"):
-        verdict.require_pass("kernels", tmp_path / "kernels.so", CARDS, retry=False)
+        require_pass(tmp_path / "kernels.so")
 
 
 def test_a_free_card_stands_in_for_a_busy_one_of_its_kind(check):
     check.ending = "sys.exit(sys.argv[1] == 'cuda:0')"
-    verdict.require_pass(
-        "kernels", check.library, {"some card": ["cuda:0", "cuda:1", "cuda:2"]}, retry=False
-    )
+    require_pass(check.library, {"some card": ["cuda:0", "cuda:1", "cuda:2"]})
     assert check.devices == ["cuda:0", "cuda:1"]
 
 
@@ -239,10 +229,10 @@ def test_the_real_self_check_tells_right_kernels_from_wrong(
         return [python, flag, program.replace("runpy.run_module", start), *arguments]
 
     monkeypatch.setattr(verdict, "command", on_the_emulator)
-    cards = {"the emulator": [emulator.DEVICE]}
+    kinds = {"the emulator": [emulator.DEVICE]}
     if mutation is None:
-        verdict.require_pass(MODULE, library, cards, retry=False)
+        require_pass(library, kinds, name=MODULE, part="rows")
         assert [path.read_text() for path in tmp_path.glob("*.verdict")] == ["passed\n"]
     else:
         with pytest.raises(_build.BuildError, match=f"self-check on the emulator: .*{message}"):
-            verdict.require_pass(MODULE, library, cards, retry=False)
+            require_pass(library, kinds, name=MODULE, part="rows")

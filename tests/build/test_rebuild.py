@@ -10,7 +10,7 @@ import torch
 from tiny_extension import entry_of, tiny_recipe, use_compiler
 
 from torchreparam._runtime import _build
-from torchreparam._runtime._build import builder, cache, cuda, recipe, units
+from torchreparam._runtime._build import builder, cache, parts, recipe, units
 
 MODULE, LOOP = "ops/tiny.cpp", "cpu/tiny.cpp"
 
@@ -21,11 +21,9 @@ def append(path, text="// an edit\n"):
         file.write(text)
 
 
-def test_each_library_has_its_own_devices_files_and_all_that_are_shared(tmp_path, monkeypatch):
+def test_each_library_has_its_own_devices_files_and_all_that_are_shared(tmp_path):
     root = Path(shutil.copytree(recipe.source_root(), tmp_path / "csrc"))
-    monkeypatch.setattr(torch.version, "cuda", "99.1")
-    monkeypatch.setattr(cuda, "find_toolkit", lambda _: (tmp_path, "99.1.0"))
-    recipes = {"cpu": _build.cpu_recipe(), "cuda": cuda.cuda_recipe([(9, 0)])}
+    recipes = {"cpu": _build.cpu_recipe(), "cuda": parts.recipe("rows")}
     recipes = {device: each._replace(root=root) for device, each in recipes.items()}
     keys = {device: each.key(None) for device, each in recipes.items()}
     changed = {}

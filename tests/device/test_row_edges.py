@@ -15,6 +15,7 @@ from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.noise import NORMAL, SIGNED_UNIFORM
 from torchreparam._ops.rows import categorical as ops
 from torchreparam._runtime import _backend
+from torchreparam._runtime._backend import ROWS
 
 CLASSES = [1, 2, 7, 8, 9, 16, 17, 255, 256, 257, 513, 2047, 2048, 2049, 4104]
 
@@ -38,14 +39,16 @@ def make_key():
 def on_both(call, *tensors):
     """What `call(kernels, *tensors)` returns here, and on the CPU."""
     there = [each.cpu() for each in tensors]
-    return call(kernels_for(*tensors), *tensors).cpu(), call(_backend.extension(), *there)
+    return call(kernels_for(*tensors, part=ROWS), *tensors).cpu(), call(
+        _backend.extension(), *there
+    )
 
 
 def assert_agree(call, parameters, *constants, slack=8):
     """The outputs of `call(kernels, *parameters, *constants)`, and the parameters' gradients."""
     ours = [each.detach().requires_grad_() for each in parameters]
     theirs = [each.detach().cpu().requires_grad_() for each in parameters]
-    found = call(kernels_for(*ours), *ours, *constants)
+    found = call(kernels_for(*ours, part=ROWS), *ours, *constants)
     right = call(_backend.extension(), *theirs, *(each.cpu() for each in constants))
     upstream = [torch.randn_like(each) for each in found]
     found += torch.autograd.grad(found, ours, upstream)
@@ -158,10 +161,10 @@ def test_kl(is_logits, q_is_logits, dtype):
 @pytest.mark.parametrize("classes", [1, 9, 257, 2049])
 def test_validation_sees_the_last_class_of_the_last_row(classes, is_logits):
     rows = make_rows(classes, is_logits, torch.float32)
-    assert kernels_for(rows).rows_are_valid(rows, is_logits)
+    assert kernels_for(rows, part=ROWS).rows_are_valid(rows, is_logits)
     for bad in [math.nan, math.inf] + [-0.01] * (not is_logits):
         rows[-1, -1] = bad
-        assert not kernels_for(rows).rows_are_valid(rows, is_logits)
+        assert not kernels_for(rows, part=ROWS).rows_are_valid(rows, is_logits)
 
 
 @pytest.mark.parametrize("count", [1, 63, 64, 1024, 5001])

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import torchreparam as tr
-from torchreparam import _self_check
 from torchreparam._runtime import _backend
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -79,10 +78,6 @@ def test_the_back_end_is_cuda(device):
     assert tr.backend(device) == "cuda"
     x = parameter(device)
     assert "torchreparam" in tr.Normal(x, 1.0).rsample().grad_fn.name()
-
-
-def test_the_self_check_passes(device):
-    _self_check.check(_backend.extension(device), device)
 
 
 @every_step
@@ -170,7 +165,7 @@ def test_scalars_may_stay_on_the_host(device, dtype, columns):
 
 
 def test_tensors_of_the_host_are_refused(device):
-    x, kernels = parameter(device), _backend.extension(device)
+    x, kernels = parameter(device), _backend.extension(device, "normal")
     with pytest.raises(RuntimeError, match="device"):
         tr.Normal(x, 1.0).log_prob(x.cpu())
     with pytest.raises(RuntimeError, match="generator"):

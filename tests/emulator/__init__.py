@@ -9,13 +9,19 @@ import types
 
 import torch
 
+from torchreparam._ops.engine.elementwise import OPS
 from torchreparam._runtime import _backend
-from torchreparam._runtime._build import loader
+from torchreparam._runtime._build import loader, parts
 
 from .build import MODULE
 
 DEVICE = "emulated"
 ORDERS = ("ascending", "descending", "shuffled")
+
+_IN_EVERY_PART = {
+    *("__file__", "instruction_set", "max_dims", "serves", "set_fallback", "limit_blocks"),
+    *("all_inside", "draw_key", "noise", "philox_words", "run_members"),
+}
 
 _library = None
 
@@ -24,8 +30,20 @@ def install(library):
     global _library
     torch.utils.rename_privateuse1_backend(DEVICE)
     torch._register_device_module(DEVICE, _device_module())
-    _backend._modules[DEVICE] = loader.import_library(MODULE, library)
+    module = loader.import_library(MODULE, library)
+    for part in parts.names():
+        _backend._modules[_backend.library_name(DEVICE, part)] = _part_of(module, part)
     _library = ctypes.CDLL(str(library))
+
+
+def _part_of(module, part):
+    """The one library has every part. A caller gets only what a GPU's library of this one binds."""
+    families = {op.name: op.family for op in OPS}
+    view = types.ModuleType(part)
+    for name, value in vars(module).items():
+        if name in _IN_EVERY_PART or families.get(name, _backend.ROWS) == part:
+            setattr(view, name, value)
+    return view
 
 
 def set_order(order):
@@ -41,6 +59,12 @@ def take_waits():
 def take_asserts():
     """How many device-side asserts would have failed since the last call."""
     return _library.emulator_take_asserts()
+
+
+def take_idle_kernels():
+    """The names of the kernels that have not been launched since the last call."""
+    _library.emulator_take_idle_kernels.restype = ctypes.c_char_p
+    return _library.emulator_take_idle_kernels().decode().splitlines()
 
 
 def _device_module():

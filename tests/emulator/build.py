@@ -7,7 +7,6 @@ compiled once, and a mutant compiles only the files that it changes.
 import fcntl
 import os
 import platform
-import re
 import shlex
 import subprocess
 import sysconfig
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from torchreparam._runtime._build import toolchain
+from torchreparam._runtime._build import parts, toolchain
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
@@ -65,6 +64,7 @@ def build(*, sanitize=False, mutation=None):
         "module.o": (CSRC / "ops/module.cpp", WITH_TORCH),
         "device.o": (HERE / "device.cpp", WITH_TORCH),
         "grid.o": (HERE / "grid.cpp", ["-std=c++17", "-O2", "-U_FORTIFY_SOURCE"]),
+        "census.o": (HERE / "census.cpp", ["-std=c++17"]),
     }
     library = f"{mutation[0] if mutation else variant}/{MODULE}.so"
     overlay = mutate(*mutation) if mutation else None
@@ -101,12 +101,10 @@ def build(*, sanitize=False, mutation=None):
 def kernel_units():
     """Each object's name, source and macros. family.cu makes one for each family, and one more."""
     for source in sorted(CSRC.glob("cuda/**/*.cu")):
-        if source.name != "family.cu":
-            yield source.stem, source, []
-            continue
-        yield "family", source, ["-DTR_NO_FAMILY"]
-        for ops in re.findall(r"(\w+Ops)\{\}", (CSRC / "math/formulas.h").read_text()):
-            yield f"family-{ops}", source, [f"-DTR_FAMILY={ops}"]
+        yield source.stem, source, []
+        if source.name == "family.cu":
+            for ops in parts.families().values():
+                yield f"family-{ops}", source, [f"-DTR_FAMILY={ops}"]
 
 
 def sanitized_environment():

@@ -94,7 +94,7 @@ def test_the_extreme_uniforms_pick_the_outermost_unmasked_classes(
     for uniform, expected in [(0, first), (2**-53, first), (1 - 2**-53, last), (1, last)]:
         uniforms = torch.full((draws, 50), uniform, dtype=torch.float64)
         if backend == "native":
-            (index,) = _backend.extension(uniforms.device.type).classes_at(
+            (index,) = _backend.extension(uniforms.device.type, _backend.ROWS).classes_at(
                 rows.tensor, int(is_logits), uniforms
             )
         else:
@@ -258,7 +258,7 @@ def test_multinomial_refuses_bad_input(backend, weights, arguments, error, messa
 @pytest.mark.device_assert
 def test_the_bindings_refuse_what_would_take_them_out_of_bounds(native):
     rows, index = torch.ones(2, 3), torch.zeros(2, dtype=torch.long)
-    kernels = _backend.extension(rows.device.type)
+    kernels = _backend.extension(rows.device.type, _backend.ROWS)
     distinct = ops.LOG_PROB | ops.DRAWS_LAST | ops.DISTINCT
     for call in (
         lambda: kernels.score_classes(rows, ops.LOG_PROB, None),

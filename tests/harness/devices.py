@@ -12,7 +12,9 @@ from emulator.build import build
 
 import torchreparam as tr
 from torchreparam._runtime import _backend
+from torchreparam._runtime._build import parts
 
+PARTS = parts.names()
 MARKERS = [
     "cpu_only: it is about the CPU's threads or tensors",
     "device_assert: on a GPU its bad input is a device-side assert, which no process survives",
@@ -88,7 +90,8 @@ def device(request):
         request.path.name.endswith("_edges.py") and request.path.parent.name == "device"
     )
     with tr.use_backend("native"):
-        _backend.extension(name).limit_blocks(3 if few else 2**31 - 1)
+        for part in PARTS:
+            _backend.extension(name, part).limit_blocks(3 if few else 2**31 - 1)
     yield name
     if name == emulator.DEVICE and emulator.take_asserts():
         assert request.node.get_closest_marker("device_assert"), "this would end a run on a GPU"

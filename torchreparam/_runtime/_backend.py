@@ -14,6 +14,8 @@ import torch
 
 _KERNEL_MODES = ("auto", "native")
 _MODES = (*_KERNEL_MODES, "torch")
+#: The parts of a GPU's kernels, besides one for each elementwise family. A CPU's are all in one.
+CORE, ROWS = "core", "rows"
 
 
 class _Setting:
@@ -41,7 +43,7 @@ _blocks_lock = threading.RLock()
 # While no thread can be in mode "torch", a call is spared the slower look at its own thread.
 _all_want_kernels = _default in _KERNEL_MODES
 
-# By the type of device.
+# By `library_name`.
 _modules: dict[str, ModuleType] = {}
 _failures: dict[str, str] = {}
 _warned: set[str] = set()
@@ -123,28 +125,35 @@ def _bad_mode(name: str, value: object) -> ValueError:
     return ValueError(f"{name} must be 'auto', 'native' or 'torch', but got {value!r}")
 
 
-def extension(device_type: str = "cpu") -> ModuleType | None:
-    """The native module for a type of device, built if need be, or None for plain torch."""
-    module = _modules.get(device_type)
+def library_name(device_type: str, part: str) -> str:
+    return device_type if device_type == "cpu" or part == CORE else f"{device_type} {part}"
+
+
+def extension(device_type: str = "cpu", part: str = CORE) -> ModuleType | None:
+    """The native module with this part's ops, built if need be, or None for plain torch."""
+    name = "cpu" if device_type == "cpu" else library_name(device_type, part)
+    module = _modules.get(name)
     if module is not None and (_all_want_kernels or _thread.setting.mode in _KERNEL_MODES):
         return module
     current = mode()
-    if current == "torch" or (current == "auto" and device_type in _warned):
+    if current == "torch" or (current == "auto" and name in _warned):
         return None
-    if not has_kernels(device_type):
+    is_core = name == device_type
+    if not (has_kernels(device_type) if is_core else extension(device_type)):
         return None
 
     with _lock:
-        failure = load(device_type, retry=current == "native")
+        failure = load(device_type, part, retry=current == "native")
         where = "" if device_type == "cpu" else " on the GPU"
+        what = "" if is_core else f" for its part '{part}'"
         if failure is not None and current == "native":
             raise RuntimeError(
-                f"torchreparam has no native kernels{where} in mode 'native'. {failure}"
+                f"torchreparam has no native kernels{where}{what} in mode 'native'. {failure}"
             )
-        if failure is not None:
+        if failure is not None and name not in _warned:
             # One cause, such as Windows, is told once even if it stops two kinds of device.
-            is_new = all(_failures[each] != failure for each in _warned)
-            _warned.add(device_type)
+            is_new = not is_core or all(_failures[each] != failure for each in _warned)
+            _warned.add(name)
             if is_new:
                 opening = f"torchreparam is using plain torch{where}"
                 # Mode "torch" would cost a GPU's user the CPU's kernels too.
@@ -152,12 +161,12 @@ def extension(device_type: str = "cpu") -> ModuleType | None:
                     f"PYTHONWARNINGS='ignore:{opening}'" if where else "TORCHREPARAM_BACKEND=torch"
                 )
                 warnings.warn(
-                    f"{opening}, which is slower than its kernels. "
+                    f"{opening}{what}, which is slower than its kernels. "
                     f"{failure} {how} silences this warning.",
                     RuntimeWarning,
                     stacklevel=2,
                 )
-    return _modules.get(device_type)
+    return _modules.get(name)
 
 
 def has_kernels(device_type: str) -> bool:
@@ -167,25 +176,26 @@ def has_kernels(device_type: str) -> bool:
     return device_type == "cpu"
 
 
-def load(device_type: str = "cpu", *, retry: bool) -> str | None:
+def load(device_type: str = "cpu", part: str = CORE, *, retry: bool) -> str | None:
     """Try for an extension, once in a process, and return the reason if there is none.
 
     `retry` builds even if another process has recently failed to.
     """
+    name = library_name(device_type, part)
     with _lock:
-        if device_type not in _modules and device_type not in _failures:
+        if name not in _modules and name not in _failures:
             from . import _build
 
             try:
                 if device_type == "cpu":
-                    _modules[device_type] = _build.load(_build.cpu_recipe(), retry=retry)
+                    _modules[name] = _build.load(_build.cpu_recipe(), retry=retry)
                 else:
                     from ._build import cuda
 
-                    _modules[device_type] = cuda.load_checked(retry=retry)
+                    _modules[name] = cuda.load_checked(part, retry=retry)
             except _build.BuildError as error:
-                _failures[device_type] = str(error)
-        return _failures.get(device_type)
+                _failures[name] = str(error)
+        return _failures.get(name)
 
 
 def _renew_locks() -> None:

@@ -34,6 +34,13 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 GAMMA_SAMPLERS = (torch._standard_gamma, torch._sample_dirichlet)
 
 
+def listed_cuda_targets() -> list[str]:
+    """The `-gencode` flags that torch makes of TORCH_CUDA_ARCH_LIST."""
+    from torch.utils import cpp_extension  # a slow import
+
+    return cpp_extension._get_cuda_arch_flags()
+
+
 def run_while_tracing(function: _Function) -> _Function:
     """Dynamo calls the function, and takes its result for a constant.
 

@@ -1,4 +1,4 @@
-"""The process that `_build.verdict` starts, with a module's name, its library and a device."""
+"""The process that `_build.verdict` starts, with the fields of a `Subject` and a device."""
 
 import os
 import sys
@@ -12,13 +12,13 @@ from torchreparam._runtime._build.verdict import WRONG
 from torchreparam._self_check import Mismatch, check
 
 
-def main(name: str, library: str, device: str) -> int:
+def main(name: str, library: str, part: str, device: str) -> int:
     kernels = import_library(name, Path(library))
     started = False
     try:
         torch.zeros(1, device=device).item()
         started = True
-        check(kernels, device)
+        check(kernels, part, device)
     except (Mismatch, RuntimeError) as error:
         traceback.print_exc()
         print(str(error).splitlines()[0], file=sys.stderr)  # the rest of CUDA's message is advice

@@ -1,5 +1,6 @@
 """The self-check of the noise, of validation, and of every elementwise op."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -26,18 +27,24 @@ _CASES = [
 _FORMS = [(EXP, 0.5, -2.6, math.inf), LOG, None, (SOFTPLUS, 1.0, 0.125, math.inf), LOG]
 
 
-def check(bench: Bench) -> None:
+def check_core(bench: Bench) -> None:
     key = bench.integers((4,), 2**32)
+    words = bench.kernels.philox_words(key.to(bench.device), 3200).cpu().long() % 2**32
+    require("the random stream", words == stream.words(key, 3200))
     for dtype in torch.float32, torch.float64:
         wide = dtype == torch.float64
-        for kind, exact in enumerate(stream.KINDS):
-            found = bench.kernels.noise(key.to(bench.device), [3001], wide, kind)
-            require_close(f"noise in {dtype}", found, exact(key, 3001, wide), dtype)
+        for (kind, exact), count in itertools.product(enumerate(stream.KINDS), (3000, 3001)):
+            found = bench.kernels.noise(key.to(bench.device), [count], wide, kind)
+            require_close(f"noise in {dtype}", found, exact(key, count, wide), dtype)
         _check_domains(bench, dtype)
-    _check_scalars(bench)
-    _check_members(bench)
+
+
+def check_family(bench: Bench, family: str) -> None:
+    if family == normal.rsample.family:
+        _check_scalars(bench)
+        _check_members(bench)
     unformed = {op.unformed for op in OPS}
-    for op in OPS:
+    for op in (each for each in OPS if each.family == family):
         for form, (dtype, shape, odd_shape, event_dims) in zip(_FORMS, _CASES, strict=True):
             _check_op(
                 bench, op, None if op in unformed else form, dtype, (shape, odd_shape), event_dims

@@ -29,6 +29,11 @@ def _philox(key: Tensor, count: int, stream: int) -> list[Tensor]:
     return x
 
 
+def words(key: Tensor, count: int) -> Tensor:
+    """In the order of the draws that are made of them. `count` is a multiple of 64."""
+    return torch.stack([each.view(-1, 16) for each in _philox(key, count // 4, 0)], 1).flatten()
+
+
 def uniforms(key: Tensor, count: int) -> Tensor:
     words = _philox(key, count, 0)
     return ((words[0] << 20 | words[1] >> 12).double() + 0.5) / 2**52

@@ -47,7 +47,8 @@ class Op:
 
     def __init__(
         self,
-        name: str,
+        family: str,
+        method: str,
         formula: Formula,
         domains: Mapping[str, Domain],
         *,
@@ -56,10 +57,11 @@ class Op:
         sequel: "Op | None" = None,
         unformed: "Op | None" = None,
     ) -> None:
-        self.name, self.formula, self.domains = name, formula, domains
+        self.family, self.name = family, f"{family}_{method}"
+        self.formula, self.domains = formula, domains
         self.noise, self.summed, self.sequel, self.unformed = noise, summed, sequel, unformed
         self._takes_dtype = formula.__code__.co_kwonlyargcount > 0
-        FORMULAS[name] = partial(self.plain, is_alone=True)  # a sequel has a node of its own
+        FORMULAS[self.name] = partial(self.plain, is_alone=True)  # a sequel has a node of its own
         OPS.append(self)
 
     def __call__(
@@ -81,7 +83,7 @@ class Op:
             check_generator(generator)
         given = arguments if randomness is None else (*arguments, randomness)
         is_learned = randomness is not None and randomness.requires_grad
-        kernels = None if is_learned else kernels_for(*given, dims=len(shape))
+        kernels = None if is_learned else kernels_for(*given, dims=len(shape), part=self.family)
         if kernels is not None:
             source = generator if randomness is None else [randomness]
             return getattr(kernels, self.name)(arguments, forms, shape, dtype, event_dims, source)
@@ -100,7 +102,7 @@ class Op:
     ) -> Tensor:
         """What a call would take from the generator: a key for the kernels, or else the noise."""
         check_generator(generator)
-        kernels = kernels_for(*arguments, dims=len(shape))
+        kernels = kernels_for(*arguments, dims=len(shape), part=self.family)
         if kernels is not None:
             return kernels.draw_key(arguments, generator)
         return drawn_noise([shape], dtype, arguments, generator, self.noise)[0]
@@ -119,7 +121,7 @@ class Op:
         """
         check_generator(generator)
         shapes = [call[1] for call in calls]
-        kernels = kernels_for(*arguments, *randomness, dims=max(map(len, shapes)))
+        kernels = kernels_for(*arguments, *randomness, dims=max(map(len, shapes)), part=self.family)
         if kernels is not None:
             return kernels.run_members(self.name, arguments, calls, dtype, randomness or generator)
         values, terms, count = [], [], len(self.domains)

@@ -35,7 +35,7 @@ class FamilyOps:
     ) -> None:
         def op(method: str, domains: Mapping[str, Domain], **options: Any) -> Any:
             formula = getattr(formulas, method, None)
-            return formula and Op(f"{family}_{method}", formula, domains, **options)
+            return formula and Op(family, method, formula, domains, **options)
 
         def named_by(method: str, known: Mapping[str, Domain]) -> dict[str, Domain]:
             code = getattr(getattr(formulas, method, None), "__code__", None)

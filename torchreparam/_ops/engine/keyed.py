@@ -22,11 +22,14 @@ _KERNELS = {"noise": "noise", "classes": "classes_of_key", "counts": "counts_of_
 _MAX_DIMS = 16  # the extension's `max_dims`, which Dynamo can't read
 
 
-def key_for(like: Tensor, generator: torch.Generator | None, dims: int = 0) -> Tensor | None:
+def key_for(
+    like: Tensor, generator: torch.Generator | None, dims: int | None = None
+) -> Tensor | None:
     """A new key, if these ops can serve a draw from the parameter `like`. A discrete draw gives
     `dims`, the most that its parameter or its result has."""
     device_type = like.device.type
-    if dims > _MAX_DIMS or _torch_private.dispatches_in_python(like):
+    part = _backend.CORE if dims is None else _backend.ROWS
+    if (dims or 0) > _MAX_DIMS or _torch_private.dispatches_in_python(like):
         return None
     if device_type != "cpu" and torch.compiler.is_compiling():
         return None
@@ -35,22 +38,23 @@ def key_for(like: Tensor, generator: torch.Generator | None, dims: int = 0) -> T
     ):
         return None
     # Reading the mode here makes Dynamo guard on it.
-    if _backend.mode() == "torch" or not _may_use_extension(device_type):
+    if _backend.mode() == "torch" or not _may_use_extension(device_type, part):
         return None
     return torch.randint(2**32, (4,), device=like.device, **source(generator))
 
 
 @_torch_private.run_while_tracing  # and so the build is not traced
-def _may_use_extension(device_type: str) -> bool:
-    return not _torch_private.is_exporting() and _backend.extension(device_type) is not None
+def _may_use_extension(device_type: str, part: str) -> bool:
+    return not _torch_private.is_exporting() and _backend.extension(device_type, part) is not None
 
 
 def _op(schema: str, meta: Callable[..., Tensor]) -> Callable[..., Any]:
     """Registers an op that calls the kernel. The function that this decorates is its vmap rule."""
     name = library.define(f"{schema} -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+    part = _backend.CORE if name == "noise" else _backend.ROWS
 
     def run(key: Tensor, *rest: Any) -> Tensor:
-        extension = _backend.extension(key.device.type)
+        extension = _backend.extension(key.device.type, part)
         if extension is None:
             raise RuntimeError(
                 "this program was compiled for torchreparam's kernels, which are not in use now: "

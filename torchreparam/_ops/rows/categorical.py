@@ -16,6 +16,7 @@ from torchreparam._ops.engine.left_out import by_row
 from torchreparam._ops.engine.portable import can_search, descending_order
 from torchreparam._ops.engine.validate import require
 from torchreparam._ops.rows.row import Rows, entropy_of
+from torchreparam._runtime._backend import ROWS
 
 # As `Request` in csrc/ops/rows/categorical.h. Classes have shape (..., *batch), or with DRAWS_LAST
 # (*batch, draws). DISTINCT is without replacement, and goes with DRAWS_LAST and LOG_PROB.
@@ -31,7 +32,7 @@ def draw(
     """Classes of this shape, then what `request` asks for."""
     check_generator(generator)
     request |= LOGITS if rows.is_logits else 0
-    kernels = kernels_for(rows.tensor, dims=len(shape))
+    kernels = kernels_for(rows.tensor, dims=len(shape), part=ROWS)
     if kernels is not None:
         return kernels.draw_classes(rows.tensor, request, shape, generator)
     constant = Rows(rows.tensor.detach(), rows.is_logits)
@@ -59,7 +60,11 @@ def _classes(
 def score(rows: Rows, request: int, value: Tensor | None) -> Sequence[Tensor]:
     """What `request` asks for. `value` is int64, and its shape ends in the rows' batch shape."""
     request |= LOGITS if rows.is_logits else 0
-    kernels = kernels_for(rows.tensor) if value is None else kernels_for(rows.tensor, value)
+    kernels = (
+        kernels_for(rows.tensor, part=ROWS)
+        if value is None
+        else kernels_for(rows.tensor, value, part=ROWS)
+    )
     if kernels is not None:
         return kernels.score_classes(rows.tensor, request, value)
     rows.require_no_negative_weight()

@@ -11,11 +11,12 @@ from torchreparam._ops.engine.distributed import in_whole_rows
 from torchreparam._ops.engine.fallback import FORMULAS
 from torchreparam._ops.engine.left_out import one_by_row
 from torchreparam._ops.rows.row import Rows
+from torchreparam._runtime._backend import ROWS
 
 
 def kl(p: Rows, q: Rows) -> Tensor:
     """Both have the same number of classes, and batch shapes that broadcast."""
-    kernels = kernels_for(p.tensor, q.tensor)
+    kernels = kernels_for(p.tensor, q.tensor, part=ROWS)
     if kernels is not None:
         return kernels.categorical_kl(*p, *q)
     p.require_no_negative_weight()

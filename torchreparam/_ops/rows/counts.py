@@ -16,6 +16,7 @@ from torchreparam._ops.engine.portable import is_for_onnx
 from torchreparam._ops.engine.saving import savable
 from torchreparam._ops.rows.categorical import classes_at
 from torchreparam._ops.rows.row import Rows, entropy_of
+from torchreparam._runtime._backend import ROWS
 
 MAX_TOTAL = 2**53  # up to here, float64 holds every count
 
@@ -26,7 +27,7 @@ def draw(rows: Rows, totals: Tensor, generator: torch.Generator | None) -> Tenso
     rows = Rows(rows.tensor.detach(), rows.is_logits)
     if is_distributed(rows.tensor):
         return gathered(lambda rows, totals: draw(rows, totals, generator), rows, totals)
-    kernels = kernels_for(rows.tensor, totals, dims=totals.dim() + 1)
+    kernels = kernels_for(rows.tensor, totals, dims=totals.dim() + 1, part=ROWS)
     if kernels is not None:
         return kernels.draw_counts(*rows, totals, generator)
     key = key_for(rows.tensor, generator, totals.dim() + 1)
@@ -75,7 +76,7 @@ def _binomial(trials: Tensor, prob: Tensor, generator: torch.Generator | None) -
 
 def log_prob(rows: Rows, value: Tensor) -> Tensor:
     """In the widest dtype. The shape of `value` ends in that of the rows."""
-    kernels = None if value.requires_grad else kernels_for(rows.tensor, value)
+    kernels = None if value.requires_grad else kernels_for(rows.tensor, value, part=ROWS)
     if kernels is not None:
         return kernels.counts_log_prob(
             *rows, value if value.is_floating_point() else value.double()

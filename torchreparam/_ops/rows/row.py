@@ -15,6 +15,7 @@ from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.generator import source
 from torchreparam._ops.engine.left_out import MODERATE, Watched
 from torchreparam._ops.engine.validate import holds, require
+from torchreparam._runtime._backend import ROWS
 
 
 class Rows(NamedTuple):
@@ -79,7 +80,7 @@ class Rows(NamedTuple):
 
     def are_valid(self) -> bool:
         """Whether each row has mass, and holds no NaN, +inf or negative weight."""
-        kernels = kernels_for(self.tensor)
+        kernels = kernels_for(self.tensor, part=ROWS)
         if kernels is not None:
             return kernels.rows_are_valid(*self)
         valid = self._has_mass()

@@ -18,7 +18,7 @@ from . import cache, units
 from .errors import BuildError, passing_cause
 from .progress import Progress, say
 from .recipe import CHILD_SCRIPT, Plan
-from .toolchain import find_ninja, find_python
+from .toolchain import check_headers, find_ninja, find_python
 
 _FAILURE_LOG = "failure.log"
 # Long enough to spare a batch of jobs the wait, and finite so that a passing cause heals itself.
@@ -116,6 +116,7 @@ def lock(entry: Path) -> Iterator[None]:
 def run_child(plan: Plan, compiler: Path, log: Path) -> int:
     """Build in the folder of `log`, with any objects that lie there. Return the exit status."""
     python, ninja = find_python(), find_ninja()
+    check_headers()
     recipe, all_units = plan.recipe, units.of(plan)
     for unit in all_units:
         unit.copy_into(log.parent)
@@ -137,9 +138,12 @@ def run_child(plan: Plan, compiler: Path, log: Path) -> int:
     }
     if recipe.toolkit:
         environment["CUDA_HOME"] = recipe.toolkit.home
-    wait = "a few minutes" if recipe.toolkit else "about a minute"
-    how = "where their sources have changed" if any(log.parent.glob("*.o")) else f"once, in {wait}"
-    say(f"building the kernels in {log.parents[1]}, {how}. {_HOW_TO_SKIP}")
+    what, how = "the kernels", "once, in about a minute"
+    if recipe.part:
+        what, how = f"the kernels of the GPU's part '{recipe.part}'", "once, in a minute or two"
+    elif any(log.parent.glob("*.o")):
+        how = "where their sources have changed"
+    say(f"building {what} in {log.parents[1]}, {how}. {_HOW_TO_SKIP}")
     output = b""
     with (
         Progress() as progress,

@@ -44,8 +44,13 @@ def entries(key: str) -> Iterator[Path]:
 
 
 def siblings(entry: Path) -> list[Path]:
-    """Every entry of the same module in the same folder, with `entry` among them."""
+    """Every entry of the same module and part in the same folder, with `entry` among them."""
     return [*entry.parent.glob(f"{entry.name.rpartition('-')[0]}-*")]
+
+
+def relatives(entry: Path) -> list[Path]:
+    """The same, for all the module's parts."""
+    return [*entry.parent.glob(f"{entry.name.partition('-')[0]}-*")]
 
 
 def objection(entry: Path) -> str | None:

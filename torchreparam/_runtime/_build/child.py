@@ -141,9 +141,12 @@ def _build(
         os.path.dirname(os.environ["CXX"]),
         *(toolkit or [])[:1],
     ]
+    # NVIDIA's wheels have the runtime under its versioned name alone.
+    cudart = f" -l:libcudart.so.{str(torch.version.cuda).partition('.')[0]}"
     write = cpp_extension._maybe_write
     cpp_extension._maybe_write = lambda filename, new_content: write(
-        filename, _with_own_files(_with_plain_paths(new_content, folders))
+        filename,
+        _with_own_files(_with_plain_paths(new_content.replace(" -lcudart", cudart), folders)),
     )
     cpp_extension._import_module_from_library = lambda *_, **__: _import_from_here(name)
 

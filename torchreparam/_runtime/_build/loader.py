@@ -10,7 +10,7 @@ from types import ModuleType
 
 from . import cache, prebuilt
 from .errors import BuildError, passing_cause
-from .recipe import Recipe, cpu_recipe
+from .recipe import Recipe
 from .toolchain import find_compiler
 
 # `dlopen` expands these names, and Python from 3.12 refuses bytes that the locale can't decode.
@@ -22,13 +22,12 @@ def load(recipe: Recipe, *, retry: bool = False) -> ModuleType:
 
     A recent failure of the same build is raised again at once, unless `retry` is set.
     """
-    if library := prebuilt.find(recipe):
-        with contextlib.suppress(BuildError, OSError):  # as where the system's libraries are older
-            return import_library(recipe.name, library)
+    if module := load_prebuilt(recipe):
+        return module
     try:
-        return _load_or_build(recipe, retry)
+        return load_or_build(recipe, retry)
     except BuildError as error:
-        if recipe.toolkit is not None or not prebuilt.exists():  # only the CPU's are built ahead
+        if not prebuilt.exists():
             raise
         raise BuildError(
             "The kernels that were built at install time don't fit this torch, Python or machine: "
@@ -36,24 +35,25 @@ def load(recipe: Recipe, *, retry: bool = False) -> ModuleType:
         ) from error
 
 
-def prebuild() -> None:
-    """Build the kernels into this copy of the package. setup.py calls it."""
-    recipe = cpu_recipe()
-    prebuilt.store(recipe, Path(str(_load_or_build(recipe, retry=True).__file__)))
+def load_prebuilt(recipe: Recipe) -> ModuleType | None:
+    if library := prebuilt.find(recipe):
+        with contextlib.suppress(BuildError, OSError):  # as where the system's libraries are older
+            return import_library(recipe.import_name, library)
+    return None
 
 
-def _load_or_build(recipe: Recipe, retry: bool) -> ModuleType:
+def load_or_build(recipe: Recipe, retry: bool) -> ModuleType:
     try:
         compiler = find_compiler()
         plan = recipe.plan(compiler)
         key = plan.key()
         if library := cache.find(key):
-            return import_library(recipe.name, library)
+            return import_library(recipe.import_name, library)
 
         from .builder import build  # Only a miss pays for these imports.
 
         with build(plan, compiler, cache.writable_entry(key), retry=retry) as library:
-            return import_library(recipe.name, library)
+            return import_library(recipe.import_name, library)
     except OSError as error:
         raise BuildError(
             passing_cause(str(error))

@@ -47,10 +47,18 @@ class Recipe(NamedTuple):
     flags: tuple[str, ...]
     toolkit: Toolkit | None = None
     hidden: tuple[str, ...] = ()  # Folders of `root` that only a skipped `#if` may include from.
+    generated: tuple[tuple[str, bytes], ...] = ()  # The name and text of sources that are no files.
+    part: str = ""  # Tells apart the libraries of one name, which share their objects.
+
+    @property
+    def import_name(self) -> str:
+        """pybind11 makes one module for each name. Python reads only the last word of it."""
+        return f"{self.name}_{self.part}.{self.name}" if self.part else self.name
 
     def plan(self, compiler: Path | None) -> "Plan":
         """Reads the sources, and runs no program."""
-        return Plan(self, self.tools(compiler), sources.read(self.root, self.sources, self.hidden))
+        files = sources.read(self.root, self.sources, self.hidden, dict(self.generated))
+        return Plan(self, self.tools(compiler), files)
 
     def key(self, compiler: Path | None) -> str:
         return self.plan(compiler).key()
@@ -79,7 +87,8 @@ class Plan(NamedTuple):
         """The name, and a digest of all that decides the library's contents."""
         files = sorted((name, digest(file.text)) for name, file in self.files.items())
         facts = self.tools, self.recipe.sources, files
-        return f"{self.recipe.name}-{digest(repr(facts).encode())}"
+        words = self.recipe.name, self.recipe.part, digest(repr(facts).encode())
+        return "-".join(filter(None, words))
 
 
 def _identity(compiler: Path) -> tuple[str, int, int]:

@@ -19,7 +19,9 @@ class File(NamedTuple):
     includes: frozenset[str]  # Each path from the root at which an include may be found.
 
 
-def read(root: Path, sources: Iterable[str], hidden: tuple[str, ...]) -> dict[str, File]:
+def read(
+    root: Path, sources: Iterable[str], hidden: tuple[str, ...], generated: Mapping[str, bytes]
+) -> dict[str, File]:
     """The sources and all that they include under `root`, but for the folders in `hidden`."""
     files = {}
     seen = set(sources)
@@ -27,10 +29,13 @@ def read(root: Path, sources: Iterable[str], hidden: tuple[str, ...]) -> dict[st
     while pending:
         name = pending.pop()
         path = os.path.join(root, name)
-        if name.partition("/")[0] in ("", "..", *hidden) or not os.path.isfile(path):
+        if name in generated:
+            text = generated[name]
+        elif name.partition("/")[0] in ("", "..", *hidden) or not os.path.isfile(path):
             continue
-        with open(path, "rb") as file:
-            text = file.read()
+        else:
+            with open(path, "rb") as file:
+                text = file.read()
         includes = frozenset(
             posixpath.normpath(posixpath.join(folder, os.fsdecode(found)))
             for found in _INCLUDE.findall(text)

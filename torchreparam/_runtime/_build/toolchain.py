@@ -47,17 +47,20 @@ def find_ninja() -> Path:
 
 
 def find_python() -> str:
-    """This interpreter, if it can run a build and has the headers for one."""
+    """This interpreter, if it can start another like it."""
     # In a frozen application, `sys.executable` would start the application again.
     if not sys.executable or getattr(sys, "frozen", False):
         raise BuildError(
             "This embedded Python can't start a build. "
             "Fill the cache by running `python -m torchreparam` with the same Python and torch."
         )
+    return sys.executable
+
+
+def check_headers() -> None:
     headers = Path(sysconfig.get_path("include", scheme="posix_prefix"))
     if not (headers / "Python.h").is_file():
         raise BuildError(
             f"Python.h is not in {headers}. "
             "Install Python's headers (`apt install python3-dev` or `dnf install python3-devel`)."
         )
-    return sys.executable

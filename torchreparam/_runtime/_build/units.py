@@ -49,14 +49,14 @@ def of(plan: Plan) -> list[Unit]:
 
 
 def fetch_objects(plan: Plan, entry: Path, folder: Path) -> set[str]:
-    """Copy into `folder` the objects that `entry` and its siblings have for `plan`. Name them."""
+    """Copy into `folder` the objects that `entry` and its relatives have for `plan`. Name them."""
     keys = {unit.key for unit in of(plan)}
     fetched: set[str] = set()
-    for sibling in cache.siblings(entry):
-        if cache.objection(sibling):
+    for relative in cache.relatives(entry):
+        if cache.objection(relative):
             continue
         with contextlib.suppress(OSError):  # What can't be read, or has just gone, is compiled.
-            for kept in sibling.glob("*.o"):
+            for kept in relative.glob("*.o"):
                 checksum, _, name = kept.name.partition(".")
                 if name.partition("-")[0] not in keys or name in fetched:
                     continue

@@ -1,4 +1,4 @@
-"""Have a library's kernels checked on each kind of card, once, and keep the verdict beside it.
+"""Have a library's kernels checked on each kind of card, once, and keep the verdict.
 
 The check runs in a process of its own. A kernel that faults would leave the caller's CUDA context
 unusable, and the caller may be anywhere: in a graph's capture, or in the middle of a seeded run.
@@ -12,6 +12,7 @@ import sys
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from .errors import BuildError, passing_cause
 from .recipe import digest
@@ -25,19 +26,27 @@ _PASSED = "passed\n"
 _SECONDS = 600
 
 
+class Subject(NamedTuple):
+    """The module `name` in `library`, and the part of the kernels that it is to have."""
+
+    name: str
+    library: Path
+    part: str
+
+
 def require_pass(
-    name: str, library: Path, cards: Mapping[str, Sequence[str]], *, retry: bool
+    subject: Subject, cards: Mapping[str, Sequence[str]], folder: Path, *, retry: bool
 ) -> None:
-    """Raise `BuildError` unless the module `name` is right on each card.
+    """Raise `BuildError` unless the kernels are right on each card. Verdicts lie in `folder`.
 
     `cards` maps a card's description to the devices that are one, in the order to try them.
     `retry` checks again after a failure.
     """
     for card, devices in cards.items():
-        path = library.with_name(f"{library.stem}-{digest(card.encode())}.verdict")
+        path = folder / f"{subject.library.stem}-{digest(card.encode())}.verdict"
         verdict = _read(path)
         if verdict is None or (retry and verdict != _PASSED):
-            verdict = _decide(name, library, devices, path, stale=verdict)
+            verdict = _decide(subject, devices, path, stale=verdict)
         if verdict != _PASSED:
             raise BuildError(
                 f"The kernels failed their self-check on {card}: {verdict.splitlines()[-1]} The "
@@ -53,16 +62,16 @@ def _read(path: Path) -> str | None:
         return None
 
 
-def _decide(name: str, library: Path, devices: Sequence[str], path: Path, stale: str | None) -> str:
+def _decide(subject: Subject, devices: Sequence[str], path: Path, stale: str | None) -> str:
     from .builder import lock
     from .progress import say
 
-    with lock(library.parent):
+    with lock(path.parent):
         if (verdict := _read(path)) is not None and verdict != stale:
             return verdict
         for device in devices:
-            say(f"checking the kernels on {device}, once.")
-            status, output = _run(name, library, device)
+            say(f"checking the kernels of the GPU's part '{subject.part}' on {device}, once.")
+            status, output = _run(subject, device)
             if status == 0 or (status in _FAILURES and not passing_cause(output)):
                 break
         else:
@@ -83,21 +92,21 @@ def _decide(name: str, library: Path, devices: Sequence[str], path: Path, stale:
         return verdict
 
 
-def command(name: str, library: Path, device: str) -> list[str]:
+def command(subject: Subject, device: str) -> list[str]:
     # The parent's torch and package, wherever it found them. PYTHONPATH can't hold a `:`.
     folders = [str(CHECK.parents[1]), *map(os.path.abspath, sys.path)]
     program = (
         f"import os, runpy, sys; sys.path[:] = map(os.fsdecode, {[*map(os.fsencode, folders)]}); "
         "runpy.run_module('torchreparam._self_check', run_name='__main__')"
     )
-    return [find_python(), "-c", program, name, str(library), device]
+    return [find_python(), "-c", program, *map(str, subject), device]
 
 
-def _run(name: str, library: Path, device: str) -> tuple[int, str]:
+def _run(subject: Subject, device: str) -> tuple[int, str]:
     try:
         done = subprocess.run(
-            command(name, library, device),
-            cwd=library.parent,
+            command(subject, device),
+            cwd=subject.library.parent,
             env={**os.environ, "TORCHREPARAM_BACKEND": "torch"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
