@@ -2,7 +2,8 @@
 CUDA_TORCH ?= 2.14.1
 CUDA_VENV ?= build/venv-$(CUDA_TORCH)
 
-.PHONY: emulate quick-emulate sanitize-emulated cuda-mutants cuda-build gpu-check rehearse-gpu-check
+.PHONY: emulate quick-emulate sanitize-emulated cuda-mutants cuda-build cuda-wheels
+.PHONY: gpu-check rehearse-gpu-check
 
 EMULATED = $(BIN)/python -m pytest --device emulated $(ARGS)
 
@@ -26,9 +27,13 @@ cuda-build:
 	$(MAKE) $(CUDA_VENV)/.installed-$(CUDA_TORCH) VENV=$(CUDA_VENV) TORCH=$(CUDA_TORCH)
 	$(CUDA_VENV)/bin/python tools/cuda_build.py $(CARDS)
 
+# It makes an environment of 6 GB in the temporary folder, and removes it.
+cuda-wheels: $(INSTALLED)-test
+	CUDA_TORCH=$(CUDA_TORCH) $(BIN)/python -m pytest tests/long/cuda_wheels.py $(ARGS)
+
 # It installs nothing: $(PYTHON) needs torch, ninja, pytest, SciPy and mpmath.
 gpu-check:
-	$(PYTHON) tools/gpu_check.py
+	$(PYTHON) tools/gpu_check.py $(ARGS)
 
 rehearse-gpu-check: $(INSTALLED)-test
-	$(BIN)/python tools/gpu_check.py --rehearse
+	$(BIN)/python tools/gpu_check.py --rehearse $(ARGS)
