@@ -89,7 +89,7 @@ class Stages:
         return [Step(shards)]
 
     def sanitizers(self) -> list[Step]:
-        chosen = "tests/device", "--shard", f"0/{self.sample}", "-k"
+        chosen = "tests/device", "-k"
         return [
             Step([self.sanitized(tool, tool, *chosen, each) for tool, each in SANITIZED.items()])
         ]
@@ -177,7 +177,9 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu-check")
     parser.add_argument("--minutes", type=float, help="for each stage: 7.5, or no end to rehearse")
     parser.add_argument("--shards", type=int, default=min(6, os.cpu_count() or 1))
-    parser.add_argument("--sample", type=int, default=1, metavar="N", help="run every Nth test")
+    parser.add_argument(
+        "--sample", type=int, default=1, metavar="N", help="of the stage `tests`, run every Nth"
+    )
     parser.add_argument(
         "--rehearse", action="store_true", help="on the emulator, with no compute-sanitizer"
     )
