@@ -43,19 +43,19 @@ def functions(log: str) -> Iterator[Function]:
             yield Function(name, card, int(spilled), int(registers or 0))
 
 
-def dense_float32_kernels(ptx: str) -> dict[str, str]:
-    """The PTX of each DenseMap<Pass, 4>, by its name."""
+def float32_matrix_kernels(ptx: str) -> dict[str, str]:
+    """The PTX of each MatrixMap<Pass, DType::kFloat32>, by its name."""
     bodies = re.findall(r"\.entry (\w+)\((.*?)\n}\n", ptx, re.DOTALL)
-    return {name: body for name, body in bodies if re.search(r"DenseMap.*Li4E", name)}
+    return {name: body for name, body in bodies if re.search(r"MatrixMap.*DTypeE2E", name)}
 
 
-def problems(found: list[Function], dense: dict[str, str], cards: list[int]) -> Iterator[str]:
-    if {each.card for each in found} != {f"sm_{card}" for card in cards} or not dense:
+def problems(found: list[Function], matrices: dict[str, str], cards: list[int]) -> Iterator[str]:
+    if {each.card for each in found} != {f"sm_{card}" for card in cards} or not matrices:
         yield "the compiler's output does not list the kernels"
     for each in found:
         if each.spilled:
             yield f"{each.name} spills {each.spilled} bytes on {each.card}"
-    for name, body in dense.items():
+    for name, body in matrices.items():
         for verb, what in ("ld", "load"), ("st", "store"):
             if not re.search(rf"\b{verb}\.global(\.\w+)*\.v4\.[fbu]32", body):
                 yield f"{name} has no 16-byte {what}"
@@ -102,7 +102,7 @@ def main() -> int:
         start = time.monotonic()
         log = "".join(build(recipe, Path(folder)) for recipe in recipes)
         seconds = time.monotonic() - start
-        dense = dense_float32_kernels(
+        matrices = float32_matrix_kernels(
             "".join(path.read_text() for path in sorted(Path(folder).glob("*.ptx")))
         )
     toolkit = recipes[0].toolkit
@@ -113,11 +113,11 @@ def main() -> int:
     print(f"nvcc {toolkit.version} in {toolkit.home}, torch {torch.__version__}")
     print(f"{', '.join(arguments.parts)}: loaded after {seconds:.0f} s")
     print(f"{len(kernels) // len(cards)} kernels, of at most {most} registers")
-    faults = list(problems(found, dense, cards))
+    faults = list(problems(found, matrices, cards))
     for fault in faults:
         print(subprocess.run(["c++filt"], input=fault, capture_output=True, text=True).stdout)
     if not faults:
-        print(f"None spills. All {len(dense)} dense float32 kernels have 16-byte loads and stores.")
+        print(f"None spills. All {len(matrices)} float32 matrix kernels move 16 bytes at a time.")
     return 1 if faults else 0
 
 

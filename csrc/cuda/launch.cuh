@@ -21,11 +21,15 @@ inline int blocks_for(int64_t items) {
   return std::min<int64_t>({items, runtime::most_blocks(), block_limit});
 }
 
+// How many blocks a multiprocessor must have room for, which leaves a thread 128 registers or 64.
+// A kernel that is to keep up with memory needs half of all the threads that could be resident.
+inline constexpr int kFewResident = 2, kHalfResident = 4;
+
 // Calls body() on each thread of the grid.
-template <class Body>
+template <int kResident = kFewResident, class Body>
 void launch(int blocks, size_t shared_bytes, const Body& body) {
   static_assert(sizeof(Body) <= kMostParameterBytes);
-  if (blocks > 0) start_kernel<kThreads>(blocks, shared_bytes, body);
+  if (blocks > 0) start_kernel<kThreads, kResident>(blocks, shared_bytes, body);
 }
 
 template <class Body>

@@ -18,6 +18,20 @@ struct alignas(kCount * sizeof(T) < kVectorBytes ? kCount * sizeof(T) : kVectorB
     for (T& each : same.at) each = value;
     return same;
   }
+
+  template <int kPart>
+  TR_DEVICE Pack<T, kPart> part(int first) const {
+    Pack<T, kPart> some;
+#pragma unroll
+    for (int j = 0; j < kPart; ++j) some.at[j] = at[first + j];
+    return some;
+  }
+
+  template <int kPart>
+  TR_DEVICE void set_part(int first, const Pack<T, kPart>& some) {
+#pragma unroll
+    for (int j = 0; j < kPart; ++j) at[first + j] = some.at[j];
+  }
 };
 
 // A 16-bit float, from the low half of a word.
@@ -26,11 +40,10 @@ TR_DEVICE float widen(uint32_t word, DType dtype) {
   return __half2float(__ushort_as_half(uint16_t(word)));
 }
 
-// To the nearest, with ties to even.
-TR_DEVICE uint32_t narrow(float value, DType dtype) {
-  if (dtype == DType::kFloat16) return __half_as_ushort(__float2half_rn(value));
-  const uint32_t bits = math::to_bits(value);
-  return value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+// Two 16-bit floats in a word, each to the nearest, with ties to even.
+TR_DEVICE uint32_t narrow(float low, float high, DType dtype) {
+  if (dtype == DType::kFloat16) return math::bit_cast<uint32_t>(__floats2half2_rn(low, high));
+  return math::bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
 }
 
 template <class T>
@@ -47,7 +60,7 @@ TR_DEVICE void write(void* data, DType dtype, int64_t offset, T value) {
   } else if (dtype == DType::kFloat64) {
     static_cast<double*>(data)[offset] = value;
   } else {
-    static_cast<uint16_t*>(data)[offset] = narrow(value, dtype);
+    static_cast<uint16_t*>(data)[offset] = narrow(value, 0, dtype);
   }
 }
 
@@ -73,6 +86,18 @@ TR_DEVICE void start_load(Pack<T, kCount>& to, const void* address, DType dtype)
   }
 }
 
+// The same from an address that is aligned only for one element.
+template <int kCount>
+TR_DEVICE void start_unaligned_load(Pack<float, kCount>& to, const void* address, DType dtype) {
+  const auto* const halves = static_cast<const uint16_t*>(address);
+#pragma unroll
+  for (int i = 0; i < kCount * size_of(dtype) / 4; ++i) {
+    to.at[i] = size_of(dtype) == 4
+                   ? static_cast<const float*>(address)[i]
+                   : math::bit_cast<float>(halves[2 * i] | uint32_t{halves[2 * i + 1]} << 16);
+  }
+}
+
 template <class T, int kCount>
 TR_DEVICE void unpack(Pack<T, kCount>& pack, DType dtype) {
   if constexpr (sizeof(T) == 4) {
@@ -92,10 +117,19 @@ TR_DEVICE void store(void* address, DType dtype, const Pack<T, kCount>& pack) {
     Pack<uint32_t, kCount / 2> pairs;
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
-      pairs.at[i] = narrow(pack.at[2 * i], dtype) | narrow(pack.at[2 * i + 1], dtype) << 16;
+      pairs.at[i] = narrow(pack.at[2 * i], pack.at[2 * i + 1], dtype);
     }
     *static_cast<Pack<uint32_t, kCount / 2>*>(address) = pairs;
   }
+}
+
+// Calls body(type) with a dtype that is computed in float, as a constant: `decltype(type)::value`.
+// Where the functions above are given such a constant, their branches are gone.
+template <class Body>
+void with_dtype(DType dtype, Body body) {
+  if (dtype == DType::kFloat32) body(std::integral_constant<DType, DType::kFloat32>{});
+  if (dtype == DType::kFloat16) body(std::integral_constant<DType, DType::kFloat16>{});
+  if (dtype == DType::kBFloat16) body(std::integral_constant<DType, DType::kBFloat16>{});
 }
 
 }  // namespace torchreparam::cuda

@@ -127,10 +127,10 @@ struct EachTeam {
 };
 
 // Calls body(team, item) on each lane of a team, for each item below `count`.
-template <class Body>
+template <int kResident = kFewResident, class Body>
 void for_each_team(int64_t count, int lanes, const Body& body) {
-  launch(blocks_for(divide_up(count, kThreads / lanes)), Team::kSharedBytes,
-         EachTeam<Body>{count, __builtin_ctz(lanes), body});
+  launch<kResident>(blocks_for(divide_up(count, kThreads / lanes)), Team::kSharedBytes,
+                    EachTeam<Body>{count, __builtin_ctz(lanes), body});
 }
 
 }  // namespace torchreparam::cuda

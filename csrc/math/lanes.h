@@ -48,6 +48,17 @@ TR_INLINE V abs(V x) {
   return bit_cast<V>(to_bits(x) & ~to_bits(splat<V>(-0.0)));
 }
 
+// For operands from 2^-60 to 2^60 in size, and 0 in place of `a` or `x`. A GPU has quicker ways.
+template <class V>
+TR_INLINE V moderate_quotient(V a, V b) {
+  return a / b;
+}
+
+template <class V>
+TR_INLINE V moderate_root(V x) {
+  return sqrt(x);
+}
+
 // Whether any lane needs a path that almost no input takes.
 #define TR_RARELY(mask) __builtin_expect(any(mask), false)
 

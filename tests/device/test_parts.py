@@ -1,7 +1,5 @@
 """Each part of a device's kernels has its own self-check, and falls back alone."""
 
-import re
-
 import emulator
 import pytest
 import torch
@@ -12,9 +10,6 @@ from torchreparam._runtime import _backend
 from torchreparam._runtime._build import parts
 
 pytestmark = pytest.mark.usefixtures("native")
-
-# No call leads to these: a copy and a validation always sum, and bare noise never has 16 bits.
-UNREACHABLE = re.compile(r"DenseMap<torchreparam::math::(Copy|Outside|Draw<.*>, 8>)")
 
 
 def check(device, part):
@@ -34,7 +29,7 @@ def test_the_self_check_launches_every_kernel(device):
     every_kernel = emulator.take_idle_kernels()
     for part in parts.names():
         check(device, part)
-    idle = [each for each in emulator.take_idle_kernels() if not UNREACHABLE.search(each)]
+    idle = emulator.take_idle_kernels()
     assert every_kernel and not idle, "\n".join(["it needs a case for each of", *idle])
 
 

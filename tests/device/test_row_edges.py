@@ -178,3 +178,38 @@ def test_the_same_key_gives_the_cpus_bits_and_noise(count):
         # A CPU without FMA rounds twice where a GPU rounds once.
         exact = _backend.extension().instruction_set != "generic"
         torch.testing.assert_close(ours, theirs, **({"rtol": 0, "atol": 0} if exact else {}))
+
+
+@every_form
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("classes", [3, 18, 32, 33])
+def test_panels_whole_and_in_part(classes, is_logits, dtype):
+    rows = make_rows(classes, is_logits, dtype, rows=4 * 256 + 5)
+    check_scores(rows, is_logits, 2)
+    check_scores(LAYOUTS["half of a chunk"](rows), is_logits, 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("classes", [2049, 2048 + 11, 4097])
+def test_hits_at_the_edges_of_each_part_and_for_each_alignment(classes, dtype):
+    rows = torch.randn(8, classes).to(dtype)  # The length is odd, so each starts otherwise.
+    edges = [0, 1, 6, 7, 8, 2039, 2040, 2041, 2046, 2047, 2048, *range(classes - 8, classes)]
+    request = ops.LOGITS | ops.LOG_PROB | ops.ENTROPY
+    for index, given in itertools.product(
+        torch.tensor(edges).split(7), [rows, LAYOUTS["misaligned"](rows)]
+    ):
+        twice = torch.cat([index, index[:1]])[:, None].expand(-1, 8)
+        assert_agree(lambda kernels, x, i: kernels.score_classes(x, request, i), [given], twice)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("classes", [18, 20_001])
+def test_the_hardwares_exp2_leaves_a_rows_total_within_its_bound(classes, dtype):
+    spreads = torch.tensor([[0.1], [1.0], [3.0], [10.0], [100.0]])
+    rows = (torch.randn(5, classes) * spreads).to(dtype).requires_grad_()
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        kernels_for(rows).score_classes(rows, ops.LOGITS | ops.ENTROPY, None)
+    reference, total, _ = saved[-1].cpu().T
+    exact = (rows.detach().cpu().double() - reference[:, None]).exp().sum(-1)
+    torch.testing.assert_close(total, exact, rtol=1e-6, atol=0)

@@ -17,12 +17,12 @@ WRONG_RESULT = "1 failed|AddressSanitizer"
 # A file of csrc/cuda/, a text in it and its replacement; the tests to run, and what they then say.
 MUTANTS = {
     "no-barrier-after-noise": (
-        ("map/pass.cuh", "__syncthreads();  // this tile's noise has been written", ""),
+        ("map/noise.cuh", "__syncthreads();  // this tile's noise has been written", ""),
         "test_flat_sizes",
         WRONG_RESULT,
     ),
     "no-barrier-before-noise": (
-        ("map/pass.cuh", "__syncthreads();  // the last tile's noise has been read", ""),
+        ("map/noise.cuh", "__syncthreads();  // the last tile's noise has been read", ""),
         "test_the_same_key_gives",
         WRONG_RESULT,
     ),
@@ -41,13 +41,43 @@ MUTANTS = {
         "test_draws_log_probs",
         WRONG_RESULT,
     ),
+    "no-barrier-before-row-sums": (
+        ("map/matrix.cuh", "__syncthreads();  // the rows' terms have been written", ""),
+        "test_matrices",
+        WRONG_RESULT,
+    ),
+    "no-barrier-after-row-sums": (
+        ("map/matrix.cuh", "__syncthreads();  // the rows' terms have been read", ""),
+        "test_matrices",
+        WRONG_RESULT,
+    ),
+    "no-barrier-before-column-sums": (
+        ("map/matrix.cuh", "__syncthreads();  // the steps' terms have been written", ""),
+        "test_matrices",
+        WRONG_RESULT,
+    ),
+    "no-barrier-before-panel": (
+        ("rows/panel.cuh", "__syncthreads();  // the last panel has been read", ""),
+        "test_panels",
+        WRONG_RESULT,
+    ),
+    "no-barrier-after-panel": (
+        ("rows/panel.cuh", "__syncthreads();  // this panel has been loaded", ""),
+        "test_panels",
+        WRONG_RESULT,
+    ),
+    "no-barrier-before-panel-is-stored": (
+        ("rows/panel.cuh", "__syncthreads();  // the results have been written", ""),
+        "test_panels",
+        WRONG_RESULT,
+    ),
     "one-pack-too-many": (
-        ("map/dense.cuh", "inside = first < elements", "inside = first <= elements"),
+        ("map/matrix.cuh", "int(tile.first) < end", "int(tile.first) <= end"),
         "test_flat_sizes",
         "heap-buffer-overflow",
     ),
     "misaligned-vector": (
-        ("map/map.cu", "operand.data) % kVectorBytes == 0", "operand.data) % 4 == 0"),
+        ("map/matrix_plan.cu", "(side.data) % bytes == 0", "(side.data) % 4 == 0"),
         "test_each_argument_off_its_alignment",
         "misaligned address",
     ),

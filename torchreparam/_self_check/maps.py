@@ -14,17 +14,18 @@ from torchreparam._ops.formulas.normal import OPS as normal
 from torchreparam._self_check import stream
 from torchreparam._self_check.compare import Bench, require, require_close
 
-# A dtype, the shape, that of the odd arguments, and the event's dimensions. The first three are
-# flat arrays. The last two have sums along rows and along columns, the latter split among blocks.
+_CLAMPED, _FLOORED = (EXP, 0.5, -2.6, math.inf), (SOFTPLUS, 1.0, 0.125, math.inf)
+# The form of every positive argument, a dtype, the shape, that of the odd arguments, and the
+# event's dimensions. The clamp cuts off some of a scale's usual range. After two flat arrays come
+# sums along rows and along columns, and the last two of those are for the tiled kernel.
 _CASES = [
-    (torch.float32, (2100,), (2100,), 0),
-    (torch.float16, (4200,), (4200,), 0),
-    (torch.bfloat16, (4200,), (4200,), 0),
-    (torch.float32, (1000, 17), (17,), 1),
-    (torch.float64, (400, 22), (22,), 1),
+    (_CLAMPED, torch.float32, (2100,), (2100,), 0),
+    (LOG, torch.float16, (4200,), (4200,), 0),
+    (None, torch.bfloat16, (200, 24), (200, 24), 1),
+    (None, torch.float32, (1000, 17), (17,), 1),
+    (_FLOORED, torch.float32, (999, 17), (17,), 1),
+    (LOG, torch.float64, (400, 22), (22,), 1),
 ]
-# That of every positive argument, in each case. The clamp cuts off some of a scale's usual range.
-_FORMS = [(EXP, 0.5, -2.6, math.inf), LOG, None, (SOFTPLUS, 1.0, 0.125, math.inf), LOG]
 
 
 def check_core(bench: Bench) -> None:
@@ -36,6 +37,7 @@ def check_core(bench: Bench) -> None:
         for (kind, exact), count in itertools.product(enumerate(stream.KINDS), (3000, 3001)):
             found = bench.kernels.noise(key.to(bench.device), [count], wide, kind)
             require_close(f"noise in {dtype}", found, exact(key, count, wide), dtype)
+    for dtype in torch.float32, torch.float64, torch.float16, torch.bfloat16:
         _check_domains(bench, dtype)
 
 
@@ -45,7 +47,7 @@ def check_family(bench: Bench, family: str) -> None:
         _check_members(bench)
     unformed = {op.unformed for op in OPS}
     for op in (each for each in OPS if each.family == family):
-        for form, (dtype, shape, odd_shape, event_dims) in zip(_FORMS, _CASES, strict=True):
+        for form, dtype, shape, odd_shape, event_dims in _CASES:
             _check_op(
                 bench, op, None if op in unformed else form, dtype, (shape, odd_shape), event_dims
             )
@@ -53,8 +55,8 @@ def check_family(bench: Bench, family: str) -> None:
 
 def _check_domains(bench: Bench, dtype: torch.dtype) -> None:
     for domain in validate.REAL, validate.NON_NEGATIVE, validate.POSITIVE, validate.LOG_OF_POSITIVE:
-        for odd_one in 1.0, 0.0, -1.0, -math.inf, math.nan:
-            values = torch.ones(1100, dtype=dtype)
+        for odd_one, count in itertools.product((1, 0, -1, -math.inf, math.nan), (1101, 1104)):
+            values = torch.ones(count, dtype=dtype)
             values[-1] = odd_one
             found = bench.kernels.all_inside([values.to(bench.device)], [domain])
             require("validation", validate.inside(values, domain).all() == found)

@@ -14,8 +14,8 @@ from torchreparam._ops.rows.row import Rows
 from torchreparam._self_check import stream
 from torchreparam._self_check.compare import Bench, require
 
-# For part of a warp, for a few warps, and for several blocks.
-_SHAPES = [(70, 18), (3, 600), (2, 4500)]
+# For a thread or part of a warp, for a few warps, and for several parts that are not aligned.
+_SHAPES = [(270, 18), (3, 600), (2, 4501)]
 
 
 def check(bench: Bench) -> None:
@@ -30,6 +30,13 @@ def check(bench: Bench) -> None:
         _check_counts(bench, name, rows)
         for other in True, False:
             _check_kl(bench, name, rows, _make(bench, shape[1:], other, dtype))
+    for is_logits in True, False:
+        # Only very short and long rows have kernels for each dtype, and only if they are dense.
+        for shape in _SHAPES[0], _SHAPES[-1]:
+            rows = _make(bench, shape, is_logits, torch.float16)
+            _check_draws(bench, f"of {rows.name} {shape} in torch.float16", rows, 2)
+        columns = _make(bench, _SHAPES[-1][::-1], is_logits, torch.float32)
+        _check_draws(bench, f"of transposed {columns.name}", Rows(columns.tensor.T, is_logits), 2)
 
 
 def _make(bench: Bench, shape: Sequence[int], is_logits: bool, dtype: torch.dtype) -> Rows:

@@ -1,6 +1,6 @@
 // Makes the kernels of one family's passes. It is compiled once for each: see cuda/registry.h.
-#include "cuda/map/dense.cuh"
 #include "cuda/map/kernels.cuh"
+#include "cuda/map/matrix.cuh"
 #include "cuda/map/tiled.cuh"
 
 namespace torchreparam::cuda {
@@ -8,8 +8,12 @@ namespace {
 
 template <class Pass>
 const PassKernels* make_kernels() {
-  static const PassKernels kernels{run_dense<Pass, 4>, run_dense<Pass, 8>, launch_plan<Pass, float>,
-                                   launch_plan<Pass, double>};
+  int gradients = 0;
+  for (const math::Source source : Pass::kSources) gradients += source.role == source.kGradient;
+  static PassKernels kernels{gradients, nullptr, launch_plan<Pass, float>,
+                             launch_plan<Pass, double>};
+  // A copy is there to add up partial sums, and goes straight to the tiled kernel.
+  if constexpr (!std::is_same_v<Pass, math::Copy>) kernels.matrix = launch_matrix<Pass>;
   return &kernels;
 }
 

@@ -1,34 +1,16 @@
 // Chooses the kernel for a map.
 #include "cuda/map/map.cuh"
 
-#include "cuda/map/kernels.cuh"
 #include "math/random/noise.h"
 
 namespace torchreparam::cuda {
-
-bool run_if_dense(const Map& map) {
-  if (map.in_double || map.dims != 1) return false;
-  const Operand* first = nullptr;
-  for (int i = 0; i < map.operand_count(); ++i) {
-    const Operand& operand = map.operands[i];
-    if (!operand.data || (i < map.input_count && operand.strides[0] == 0)) continue;
-    if (!first) first = &operand;
-    const bool aligned = reinterpret_cast<uintptr_t>(operand.data) % kVectorBytes == 0;
-    if (!aligned || operand.strides[0] != 1 || operand.dtype != first->dtype) return false;
-  }
-  if (!first || first->dtype == DType::kFloat64) return false;
-  if (map.sizes[0] * size_of(first->dtype) % kVectorBytes != 0) return false;
-  const PassKernels& kernels = kernels_of(map.pass);
-  (first->dtype == DType::kFloat32 ? kernels.dense_32 : kernels.dense_16)(map, first->dtype);
-  return true;
-}
 
 void run(const Map* maps, int64_t count) {
   // Many small maps are quicker in one launch than each in a kernel that suits it.
   constexpr int64_t kFillsDevice = 1 << 18;
   const Map* waiting = maps;
   for (const Map* map = maps; map < maps + count; ++map) {
-    if ((count > 1 && map->elements() < kFillsDevice) || !run_if_dense(*map)) continue;
+    if ((count > 1 && map->elements() < kFillsDevice) || !run_if_matrix(*map)) continue;
     if (waiting < map) run_tiled(waiting, map - waiting);
     waiting = map + 1;
   }

@@ -1,12 +1,11 @@
-// What the two kernels of a map share: noise for a tile, and a pass over packs.
+// What the two kernels of a map share: a pass over packs, and the forms of its inputs.
 #pragma once
 
 #include <iterator>
 #include <utility>
 
-#include "cuda/pack.cuh"
+#include "cuda/map/noise.cuh"
 #include "math/formulas.h"
-#include "math/random/noise.h"
 
 namespace torchreparam::cuda {
 
@@ -19,10 +18,20 @@ template <class Pass, int kInput>
 inline constexpr bool kMayBeNoise = kRole<Pass, kInput> == math::Source::kNoise;
 
 template <class Pass, int kInput>
+inline constexpr bool kIsGradient = kRole<Pass, kInput> == math::Source::kGradient;
+
+template <class Pass, int kInput>
 inline constexpr math::Noise kNoise = math::Noise(math::kIndex<Pass, kInput>);
 
 template <class Pass, int kInput>
 inline constexpr bool kIsPositive = Pass::kSources[kInput].is_positive();
+
+template <class Pass>
+inline constexpr bool kIsShort = false;
+
+template <class Formula, class Inputs>
+inline constexpr bool kIsShort<math::BackwardPass<Formula, Inputs>> =
+    std::is_base_of_v<math::MasksItself, Formula>;
 
 template <class Pass, int... kInput>
 constexpr int count_outputs(std::integer_sequence<int, kInput...>) {
@@ -34,30 +43,6 @@ using InputIndices = std::make_integer_sequence<int, kInputs<Pass>>;
 
 template <class Pass>
 inline constexpr int kOutputs = count_outputs<Pass>(InputIndices<Pass>{});
-
-// This thread's pack of the `count` draws from `first` on, which all the threads of the block make
-// together in `shared`. A counter's draws lie 16 apart, and a pack's side by side.
-template <math::Noise kKind, class T, int kCount>
-TR_DEVICE Pack<T, kCount> tile_noise(const math::Key& key, int64_t first, int count, T* shared) {
-  constexpr int kBlock = math::kBlockElements<T>, kCounters = math::kBlockCounters;
-  const int skipped = uint64_t(first) % kBlock;
-  const int counters = (skipped + count + kBlock - 1) / kBlock * kCounters;
-  const uint64_t first_counter = uint64_t(first) / kBlock * kCounters;
-  __syncthreads();  // the last tile's noise has been read
-#pragma unroll 1
-  for (int counter = threadIdx.x; counter < counters; counter += kThreads) {
-    const auto draws =
-        math::draws_of<kKind, T>(math::random_words<T>(key, first_counter + counter));
-#pragma unroll
-    for (int j = 0; j < math::kDraws<T>; ++j) {
-      const int place =
-          counter / kCounters * kBlock + j * kCounters + counter % kCounters - skipped;
-      if (place >= 0 && place < count) shared[place] = draws.draw[j];
-    }
-  }
-  __syncthreads();  // this tile's noise has been written
-  return reinterpret_cast<const Pack<T, kCount>*>(shared)[threadIdx.x];
-}
 
 // A form's numbers, in the type that they are used in.
 template <class T>
@@ -72,17 +57,43 @@ struct FormIn {
 
 namespace {
 
-// Called, not inlined, so that each pass's kernel stays short.
-template <math::Derive kHow, class T, int kCount>
-TR_NOINLINE Pack<T, kCount> by_form(FormIn<T> form, Pack<T, kCount> pack) {
+// These two are called, not inlined, and on two elements at a time. Each kernel has its own copy of
+// what it calls, and these would otherwise be most of its code, and of the time to build it.
+template <math::Derive kHow, class T>
+TR_NOINLINE Pack<T, 2> by_form(Pack<T, 2> pair, FormIn<T> form) {
   if (form.kind == math::Form::kExp) {
 #pragma unroll
-    for (T& each : pack.at) each = math::derive_exp(kHow, each, form.factor, form.low, form.high);
+    for (T& each : pair.at) each = math::derive_exp(kHow, each, form.factor, form.low, form.high);
   } else {
 #pragma unroll
-    for (T& each : pack.at) each = math::derive_softplus(kHow, each, form.low);
+    for (T& each : pair.at) each = math::derive_softplus(kHow, each, form.low);
   }
-  return pack;
+  return pair;
+}
+
+template <class T>
+TR_NOINLINE Pack<T, 2> any_logs(Pack<T, 2> pair) {
+  return {{math::log(pair.at[0]), math::log(pair.at[1])}};
+}
+
+template <class T, int kCount, class Function>
+TR_DEVICE void each_pair(Pack<T, kCount>& pack, Function function) {
+#pragma unroll
+  for (int j = 0; j < kCount; j += 2) pack.set_part(j, function(pack.template part<2>(j)));
+}
+
+// One test for the whole pack, of whether all are normal numbers above 0.
+template <class T, int kCount>
+TR_DEVICE void take_logs(Pack<T, kCount>& pack) {
+  const auto least = math::to_bits(math::kSmallestNormal<T>);
+  math::Bits<T> most = 0;
+#pragma unroll
+  for (const T each : pack.at) most = math::larger(math::to_bits(each) - least, most);
+  if (most >= math::to_bits(math::kInfinity<T>) - least) {
+    return each_pair(pack, [](Pack<T, 2> pair) { return any_logs(pair); });
+  }
+#pragma unroll
+  for (T& each : pack.at) each = math::log_of_normal(each);
 }
 
 }  // namespace
@@ -96,14 +107,17 @@ TR_DEVICE void derive(math::Derive how, Form form, Pack<T, kCount>& pack) {
   if constexpr (kIsPositive<Pass, kInput>) {
     constexpr math::Derive kSimple = math::kDerivation<kRole<Pass, kInput>>,
                            kOther = kByForm<kRole<Pass, kInput>>;
-    if constexpr (math::is_simple(kSimple)) {
+    if constexpr (kSimple == math::Derive::kLog) {
+      if (how == kSimple) take_logs(pack);
+    } else if constexpr (math::is_simple(kSimple)) {
       if (how == kSimple) {
 #pragma unroll
         for (T& each : pack.at) each = math::derive(kSimple, each);
       }
     }
     if constexpr (math::is_by_form(kOther)) {
-      if (how == kOther) pack = by_form<kOther>(form(), pack);
+      if (how == kOther)
+        each_pair(pack, [&](Pack<T, 2> pair) { return by_form<kOther>(pair, form()); });
     }
   }
 }

@@ -14,9 +14,6 @@
 namespace torchreparam::cuda {
 namespace {
 
-// A sum is split until there are this many items, or until a split would have fewer steps.
-constexpr int kBusyItems = 2048, kLeastSteps = 8;
-
 uint32_t summed_dims(const Map& map, const Operand& output) {
   uint32_t dims = 0;
   for (int dim = 0; output.data && dim < map.dims; ++dim) {
@@ -60,7 +57,7 @@ struct Tiling {
       if (dim >= cut) (is_summed ? steps : groups) *= dim == cut ? pieces : map.sizes[dim];
       if (!is_summed) sums *= map.sizes[dim];
     }
-    splits = std::max<int64_t>(1, std::min(kBusyItems / groups, steps / kLeastSteps));
+    splits = splits_for(groups, steps);
   }
 
   int pack() const { return map.in_double ? kPackOf<double> : kPackOf<float>; }

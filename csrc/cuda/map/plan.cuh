@@ -7,7 +7,7 @@
 #pragma once
 
 #include "cuda/map/map.cuh"
-#include "cuda/pack.cuh"
+#include "cuda/map/pass.cuh"
 
 namespace torchreparam::cuda {
 
@@ -74,7 +74,7 @@ template <class T>
 struct Workspace {
   static constexpr int kTile = kThreads * kPackOf<T>;
 
-  T noise[kTile];
+  TileNoise<T, kPackOf<T>> noise;
   uint16_t terms[kTile];
 
   static constexpr size_t bytes(int sum_arrays) {

@@ -173,6 +173,7 @@ struct TiledMap {
                             std::integer_sequence<int, kInput...> indices) {
     const Job& job = tiles.job;
     if (job.sum_arrays > 0) order_terms(tiles);
+    if (job.key) tiles.shared().noise.set_key(job.key, job.stream);
     Values in[kInputs<Pass>] = {};
     bool again = false;
     for (int64_t item = blockIdx.x - first_block; item < job.items;
@@ -221,8 +222,9 @@ struct TiledMap {
   static TR_DEVICE void draw(Tiles<T> tiles, Values& values, Range tile) {
     if constexpr (kMayBeNoise<Pass, kInput>) {
       if (tiles.port(kInput).access != Access::kNoise) return;
-      values = tile_noise<kNoise<Pass, kInput>, T, kPackOf<T>>(
-          load_key(tiles.job.key, tiles.job.stream), tile.first, tile.count, tiles.shared().noise);
+      auto& noise = tiles.shared().noise;
+      noise.template make<kNoise<Pass, kInput>>(uint64_t(tile.first), tile.count);
+      values = noise.own();
     }
   }
 

@@ -1,6 +1,7 @@
 // The backward pass over rows, for entropies and for draws with replacement.
-#include "cuda/rows/row.cuh"
+#include "cuda/rows/panel.cuh"
 #include "cuda/rows/sort.cuh"
+#include "cuda/rows/stretch.cuh"
 
 namespace torchreparam::cuda {
 namespace {
@@ -38,6 +39,7 @@ struct Gradient {
   }
 
   TR_DEVICE Terms terms_of(int64_t row, double of_log_probs = 0, bool uses_log_prob = false) const {
+#pragma unroll 1
     for (int64_t draw = 0; draw < picks.draws; ++draw) {
       const double own = hit(row, draw).gradient;
       of_log_probs += own;
@@ -51,11 +53,62 @@ struct Gradient {
     return Form::gradient(entry, Form::weight(entry, terms.reference), hits, terms);
   }
 
+  // Calls put(index, gradient) for each class of the row that was drawn, if takes(index).
+  template <class Takes, class Put>
+  TR_DEVICE void each_hit(int64_t row, const Terms& terms, Takes takes, Put put) const {
+#pragma unroll 1
+    for (int draw = 0; draw < picks.draws; ++draw) {
+      const int64_t index = picks.index[picks.position(row, draw)];
+      if (!takes(index)) continue;
+      T hits = 0;
+#pragma unroll 1
+      for (int other = 0; other < picks.draws; ++other) {
+        if (picks.index[picks.position(row, other)] == index) hits += hit(row, other).gradient;
+      }
+      put(index, of_class(rows[row].template at<T>(index), hits, terms));
+    }
+  }
+
   TR_DEVICE Row target(int64_t row) const { return rows.dense(gradient, rows.first.dtype, row); }
 };
 
+// These two write each class as if it were not hit, and then the same thread mends those that are.
+template <DType kType, class Form>
+void write_stretches(const Gradient<float, Form> job) {
+  for_each_team<kHalfResident>(
+      job.rows.all_parts(), kWarp, [=] __device__(const Team& team, int64_t row) {
+        if (!team.live) return;
+        const int64_t part = job.rows.parts.split(row);
+        const Row target = job.target(row);
+        const Stretch<kType> stretch(target, part);
+        const math::RowTerms<float> terms = job.terms[row];
+        map_stretch(stretch, job.rows[row], target,
+                    [&](float entry) { return job.of_class(entry, 0, terms); });
+        job.each_hit(
+            row, terms, [&](int64_t index) { return stretch.takes(index); },
+            [&](int64_t index, float found) { write(target.data, kType, index, found); });
+      });
+}
+
+template <DType kType, class Form>
+void write_panels(const Gradient<float, Form> job) {
+  for_each_panel<kType>(job.rows, [=] __device__(const Panel<kType>& panel) {
+    if (panel.has_row()) {
+      const int64_t row = panel.row();
+      const math::RowTerms<float> terms = job.terms ? job.terms[row] : job.terms_of(row);
+      float* const entries = panel.entries();
+#pragma unroll 4
+      for (int i = 0; i < panel.classes; ++i) entries[i] = job.of_class(entries[i], 0, terms);
+      job.each_hit(
+          row, terms, [&](int64_t index) { return index >= 0 && index < panel.classes; },
+          [&](int64_t index, float found) { entries[index] = found; });
+    }
+    panel.store(job.gradient);
+  });
+}
+
 template <class T, class Form>
-void write_gradient(const Gradient<T, Form> job) {
+void write_chunks(const Gradient<T, Form> job) {
   for_each_team(job.rows.all_parts(), job.rows.lanes,
                 [=] __device__(const Team& team, int64_t row) {
                   const Span span = job.rows.any_span(team, job.rows.parts.split(row));
@@ -74,6 +127,17 @@ void write_gradient(const Gradient<T, Form> job) {
                     chunk.at[j] = job.of_class(chunk.at[j], hits.at[j], terms);
                   job.target(row).put(span, chunk);
                 });
+}
+
+template <class T, class Form>
+void write_gradient(const Gradient<T, Form>& job) {
+  if (!has_panels(job.rows) && !has_stretches(job.rows)) return write_chunks(job);
+  if constexpr (sizeof(T) == 4) {
+    with_dtype(job.rows.first.dtype, [&](auto type) {
+      constexpr DType kType = decltype(type)::value;
+      has_panels(job.rows) ? write_panels<kType>(job) : write_stretches<kType>(job);
+    });
+  }
 }
 
 // `others` holds each row's upstream gradient from draws that the job does not list, and `used`

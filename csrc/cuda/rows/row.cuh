@@ -2,6 +2,8 @@
 //
 // A thread holds a chunk of 8 classes, and a team holds a part of a row. A short row is one part,
 // with as small a team as will hold it. A long row is several, each with a whole block.
+// That serves any rows. Those of the usual dtypes and layouts have quicker ways, in stretch.cuh
+// and panel.cuh.
 #pragma once
 
 #include "cuda/map/map.cuh"
@@ -164,38 +166,71 @@ struct Watch {
 
 inline Watch watch_for(bool draws) { return {kNegativeWeight | (draws ? kNoMass : 0u)}; }
 
-// The mass of a part, relative to its largest entry. `entries` are left as weights.
-template <class T, class Form>
-TR_DEVICE Mass weigh(const Team& team, Chunk<T>& entries, bool with_moment, Watch watch) {
-  // A NaN is passed over here, and shows in the total.
-  T high = Form::template kLeastReference<T>, low = 0;
-#pragma unroll
-  for (const T entry : entries.at) {
-    high = math::larger(entry, high);
-    low = math::smaller(entry, low);
-  }
-  if (!Form::kIsLogits && low < 0) watch(kNegativeWeight);
-  high = team.reduce(high, Larger{});
-
-  // The weights of exactly 1 are counted apart, so that they can't swamp the small ones.
+// A thread's share of a mass, for entries of this dtype. The weights of exactly 1 are counted
+// apart, so that they can't swamp the small ones.
+template <class T, class Form, DType kType = kDType<T>>
+struct Tally {
   struct Sums {
     T ones, small, moment;
 
     TR_DEVICE Sums operator+(Sums b) const {
       return {ones + b.ones, small + b.small, moment + b.moment};
     }
-  } sums{};
-#pragma unroll
-  for (T& entry : entries.at) {
-    const T weight = Form::weight(entry, high);
-    sums.ones += weight == 1;
-    sums.small += weight == 1 ? 0 : weight;
-    if (with_moment)
-      sums.moment = math::fma(weight, Form::bounded_log_weight(entry, high), sums.moment);
-    entry = weight;
+  };
+
+  T reference = Form::template kLeastReference<T>;
+  Sums sums{};
+
+  // The largest entry so far. A NaN is passed over here, and shows in the total.
+  static TR_DEVICE T highest(T entry, T high) { return std::fmax(entry, high); }
+
+  static constexpr bool kIsRough = Form::kIsLogits && size_of(kType) == 2;
+
+  // The entry is at most the reference.
+  TR_DEVICE T weight_of(T entry) const {
+    if constexpr (kIsRough) return rough_exp2((entry - reference) * 1.4426950408889634f);
+    return Form::weight(entry, reference);
   }
-  sums = team.reduce(sums);
-  return {high, double(sums.ones) + sums.small, sums.moment};
+
+  // Returns the weight.
+  TR_DEVICE T add(T entry, bool with_moment) {
+    const T weight = weight_of(entry);
+    if (Form::kIsLogits || with_moment)
+      sums.moment = math::fma(weight, Form::bounded_log_weight(entry, reference), sums.moment);
+    if (weight == 1) {
+      sums.ones += 1;
+    } else {
+      sums.small += weight;
+    }
+    return weight;
+  }
+
+  TR_DEVICE void raise_to(T high) {
+    if (!(high > reference)) return;
+    const auto raised =
+        math::rebase<Form, T>({reference, sums.ones + sums.small, sums.moment}, high);
+    *this = {high, {0, raised.total, raised.moment}};
+  }
+
+  TR_DEVICE Mass mass() const { return {reference, double(sums.ones) + sums.small, sums.moment}; }
+};
+
+// The mass of a part, relative to its largest entry. `entries` are left as weights.
+template <class T, class Form>
+TR_DEVICE Mass weigh(const Team& team, Chunk<T>& entries, bool with_moment, Watch watch) {
+  Tally<T, Form> tally;
+  T low = 0;
+#pragma unroll
+  for (const T entry : entries.at) {
+    tally.reference = tally.highest(entry, tally.reference);
+    low = math::smaller(entry, low);
+  }
+  if (!Form::kIsLogits && low < 0) watch(kNegativeWeight);
+  tally.reference = team.reduce(tally.reference, Larger{});
+#pragma unroll
+  for (T& entry : entries.at) entry = tally.add(entry, with_moment);
+  tally.sums = team.reduce(tally.sums);
+  return tally.mass();
 }
 
 // Each row's mass, without its moment.

@@ -2,8 +2,9 @@
 //
 // A draw inverts the running sum in two steps, a part and then a class. The sums are in fixed
 // point, where a parallel scan is exact: so they never fall, and a masked class adds nothing.
-#include "cuda/rows/row.cuh"
+#include "cuda/rows/panel.cuh"
 #include "cuda/rows/sort.cuh"
+#include "cuda/rows/stretch.cuh"
 
 namespace torchreparam::cuda {
 namespace {
@@ -115,7 +116,75 @@ struct Scan {
     if (entropy) entropy[row] = math::entropy(mass, log_total);
     return log_total;
   }
+
+  // The same, and the log-probs of the row's first picks.
+  TR_DEVICE void conclude(int64_t row, const Mass& mass, int scored) const {
+    const double log_total = conclude(row, mass);
+#pragma unroll 1
+    for (int draw = 0; log_prob && draw < scored; ++draw) {
+      score(row, picks.position(row, draw), mass.reference, log_total);
+    }
+  }
 };
+
+// One thread adds up a row in order, so its running sums never fall, even in floating point.
+template <DType kType, class Form>
+TR_DEVICE void draw_from(const Scan<float, Form>& scan, const Panel<kType>& panel,
+                         const Tally<float, Form, kType>& tally) {
+  float* const weights = panel.entries();
+  double total = 0;
+#pragma unroll 4
+  for (int i = 0; i < panel.classes; ++i) total += weights[i] = tally.weight_of(weights[i]);
+  if (!(total > 0)) scan.watch(kNoMass);
+#pragma unroll 1
+  for (int draw = 0; draw < int(scan.picks.draws); ++draw) {
+    const int64_t position = scan.picks.position(panel.row(), draw);
+    const double uniform = scan.uniform(position);
+    // A key's uniforms are in range as they come.
+    const double threshold = scan.uniforms ? math::threshold(uniform, total) : uniform * total;
+    double sum = 0;
+    int passed = 0;
+#pragma unroll 4
+    for (int i = 0; i < panel.classes; ++i) passed += (sum += weights[i]) <= threshold;
+    scan.picks.index[position] = math::smaller(passed, panel.classes - 1);
+  }
+}
+
+template <DType kType, class Form>
+void scan_panels(const Scan<float, Form> scan) {
+  for_each_panel<kType>(scan.rows, [=] __device__(const Panel<kType>& panel) {
+    if (!panel.has_row()) return;
+    float* const entries = panel.entries();
+    Tally<float, Form, kType> tally;
+    float low = 0;
+#pragma unroll 4
+    for (int i = 0; i < panel.classes; ++i) {
+      tally.reference = tally.highest(entries[i], tally.reference);
+      low = std::fmin(entries[i], low);
+    }
+    if (!Form::kIsLogits && low < 0) scan.watch(kNegativeWeight);
+    const bool scores = !scan.draws() || scan.log_prob || scan.entropy || scan.masses;
+    if (scores) {
+#pragma unroll 4
+      for (int i = 0; i < panel.classes; ++i) tally.add(entries[i], scan.entropy);
+    }
+    if (scan.draws()) draw_from(scan, panel, tally);
+    if (scores) scan.conclude(panel.row(), tally.mass(), scan.picks.draws);
+  });
+}
+
+template <DType kType, class Form>
+void weigh_stretches(const Scan<float, Form> scan) {
+  for_each_team<kHalfResident>(
+      scan.rows.all_parts(), kWarp, [=] __device__(const Team& team, int64_t item) {
+        if (!team.live) return;
+        int64_t row = item;
+        const int64_t part = scan.rows.parts.split(row);
+        const Mass mass =
+            weigh_stretch<kType, Form>(scan.rows[row], part, scan.entropy, scan.watch);
+        if (team.leads()) scan.parts[item] = mass;
+      });
+}
 
 template <class T, class Form>
 void scan_short_rows(const Scan<T, Form> scan) {
@@ -131,16 +200,12 @@ void scan_short_rows(const Scan<T, Form> scan) {
         if (team.leads()) scan.keep(position, index);
       }
     }
-    if (!team.leads()) return;
-    const double log_total = scan.conclude(row, mass);
-    for (int draw = 0; scan.log_prob && draw < draws; ++draw) {
-      scan.score(row, scan.picks.position(row, draw), mass.reference, log_total);
-    }
+    if (team.leads()) scan.conclude(row, mass, draws);
   });
 }
 
 template <class T, class Form>
-void weigh_long_rows(const Scan<T, Form> scan) {
+void weigh_parts(const Scan<T, Form> scan) {
   for_each_team(scan.rows.all_parts(), kThreads, [=] __device__(const Team& team, int64_t item) {
     int64_t row = item;
     const int64_t part = scan.rows.parts.split(row);
@@ -148,6 +213,10 @@ void weigh_long_rows(const Scan<T, Form> scan) {
     const Mass mass = weigh<T, Form>(team, entries, scan.entropy, scan.watch);
     if (team.leads()) scan.parts[item] = mass;
   });
+}
+
+template <class T, class Form>
+void join_parts(const Scan<T, Form> scan) {
   const int64_t count = scan.rows.parts.size;
   for_each_team(scan.rows.count, lanes_for(count), [=] __device__(const Team& team, int64_t row) {
     const Mass* const parts = scan.parts + row * count;
@@ -223,6 +292,28 @@ void score_picks(const Scan<T, Form> scan) {
 }
 
 template <class T, class Form>
+void scan_at_once(const Scan<T, Form>& scan) {
+  if constexpr (sizeof(T) == 4) {
+    if (has_panels(scan.rows)) {
+      return with_dtype(scan.rows.first.dtype,
+                        [&](auto type) { scan_panels<decltype(type)::value>(scan); });
+    }
+  }
+  scan_short_rows(scan);
+}
+
+template <class T, class Form>
+void weigh_long_rows(const Scan<T, Form>& scan) {
+  if constexpr (sizeof(T) == 4) {
+    if (has_stretches(scan.rows)) {
+      return with_dtype(scan.rows.first.dtype,
+                        [&](auto type) { weigh_stretches<decltype(type)::value>(scan); });
+    }
+  }
+  weigh_parts(scan);
+}
+
+template <class T, class Form>
 void run_scan(const RowScan& job, Watch watch) {
   Scan<T, Form> scan{Table::of(job.rows),
                      job.picks,
@@ -233,7 +324,7 @@ void run_scan(const RowScan& job, Watch watch) {
                      job.masses,
                      math::log(job.rows.floor),
                      watch};
-  if (scan.is_fused()) return scan_short_rows(scan);
+  if (scan.is_fused()) return scan_at_once(scan);
   const int64_t parts = scan.rows.is_short() ? 0 : scan.rows.all_parts();
   const Scratch<Mass> masses(job.masses ? 0 : job.rows.count), part_masses(parts);
   const Scratch<uint64_t> part_sums(scan.draws() ? parts : 0);
@@ -241,6 +332,7 @@ void run_scan(const RowScan& job, Watch watch) {
   scan.parts = part_masses.data();
   scan.part_sums = part_sums.data();
   scan.rows.is_short() ? scan_short_rows(scan) : weigh_long_rows(scan);
+  if (!scan.rows.is_short()) join_parts(scan);
   if (scan.draws()) job.picks.draws <= scan.rows.parts.size ? draw_few(scan) : draw_many(scan);
   if (scan.log_prob) score_picks(scan);
 }

@@ -9,7 +9,7 @@ namespace torchreparam::math {
 // log(d value / d u), with odds = exp(-2 |u|). It is finite however far out u is.
 template <class V>
 TR_INLINE V log_squash_slope(V u, V odds, V width) {
-  const V far_share = 1 / (odds + 1);
+  const V far_share = moderate_quotient(splat<V>(1), odds + 1);
   return fma(abs(u), -2, log(width * far_share * far_share) + Real<V>(0.69314718055994530942));
 }
 
@@ -21,7 +21,7 @@ struct Squash {
 
   TR_INLINE Squash(V u, V low, V high)
       : u(u), low(low), high(high), odds(exp_of_non_positive(abs(u) * -2)) {
-    far_share = 1 / (odds + 1);
+    far_share = moderate_quotient(splat<V>(1), odds + 1);
     near_share = odds * far_share;
   }
 

@@ -62,8 +62,17 @@ TR_INLINE Words as_high_words(Words words) {
 }
 
 TR_INLINE Product<uint32_t> multiply_wide(uint32_t word, uint32_t factor) {
+#if defined(__CUDA_ARCH__)
+  // One instruction, where nvcc makes two of the lines below.
+  Product<uint32_t> product;
+  asm("{ .reg .b64 both; mul.wide.u32 both, %2, %3; mov.b64 {%0, %1}, both; }"
+      : "=r"(product.low), "=r"(product.high)
+      : "r"(word), "r"(factor));
+  return product;
+#else
   const uint64_t product = uint64_t{word} * factor;
   return {uint32_t(product >> 32), uint32_t(product)};
+#endif
 }
 
 TR_INLINE Product<uint64_t> multiply_wide(uint64_t word, uint32_t factor) {
@@ -76,6 +85,26 @@ TR_INLINE double multiply_add(double a, double b, double c) { return ::fma(a, b,
 TR_INLINE float sqrt(float x) { return ::sqrtf(x); }
 TR_INLINE double sqrt(double x) { return ::sqrt(x); }
 TR_INLINE float signed_to_float(uint32_t word) { return float(int32_t(word)); }
+
+#if defined(__CUDA_ARCH__)
+// The steps by which nvcc rounds a quotient or a root correctly, without its branch for operands
+// out of range. See the functions of these names in lanes.h.
+TR_INLINE float moderate_quotient(float a, float b) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
+  inverse = ::fmaf(inverse, ::fmaf(-b, inverse, 1), inverse);
+  const float rough = a * inverse;
+  return ::fmaf(inverse, ::fmaf(-b, rough, a), rough);
+}
+
+TR_INLINE float moderate_root(float x) {
+  float inverse;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(::fmaxf(x, 0x1p-100f)));
+  const float rough = x * inverse;
+  return ::fmaf(::fmaf(-rough, rough, x), inverse * 0.5f, rough);
+}
+#endif
+
 TR_INLINE bool any(bool mask) { return mask; }
 
 }  // namespace torchreparam::math

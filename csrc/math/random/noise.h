@@ -64,7 +64,7 @@ TR_INLINE Direction<V> pair_of_draws(V squared_radius, const Quad<Bits<V>>& word
     t = fma(t, 0x1p-32, fma(from_signed_word<V>(words.word[2]), 0x1p-31, 0x1p-32));
   }
   const Bits<V> sign = (last & 0x80000000) << (kSingle<V> ? 0 : 32);
-  const V radius = bit_cast<V>(to_bits(sqrt(squared_radius)) ^ sign);
+  const V radius = bit_cast<V>(to_bits(moderate_root(squared_radius)) ^ sign);
   const Direction<V> unit = direction(t);
   return {radius * unit.cosine, radius * unit.sine};
 }

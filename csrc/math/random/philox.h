@@ -26,23 +26,39 @@ TR_INLINE void swap_odd_words(Quad<Words> (&quads)[kQuads]) {
   }
 }
 
+// Philox's key, which gives the two words of each round.
+struct RoundKeys {
+  static constexpr int kRounds = 10;
+
+  uint32_t first, second;
+
+  TR_INLINE RoundKeys operator[](int round) const {
+    return {first + round * 0x9E3779B9u, second + round * 0xBB67AE85u};
+  }
+};
+
 // Turns counters into random words, in place, one counter in each lane. A lane of 64 bits holds its
 // word in the low half. The quads take each round together, so that one hides another's latency.
-template <class Words, int kQuads>
-TR_INLINE void philox(Quad<Words> (&quads)[kQuads], uint32_t key0, uint32_t key1) {
+// `keys` is RoundKeys, or an array of those of each round.
+template <class Words, int kQuads, class Keys>
+TR_INLINE void philox(Quad<Words> (&quads)[kQuads], const Keys& keys) {
   swap_odd_words(quads);
   TR_UNROLL
-  for (int round = 0; round < 10; ++round) {
+  for (int round = 0; round < RoundKeys::kRounds; ++round) {
+    const auto [key0, key1] = keys[round];
     TR_UNROLL
     for (Quad<Words>& x : quads) {
       const Product<Words> a = multiply_wide(x.word[0], 0xD2511F53u);
       const Product<Words> b = multiply_wide(x.word[2], 0xCD9E8D57u);
       x = {{b.high ^ (x.word[1] ^ key0), b.low, a.high ^ (x.word[3] ^ key1), a.low}};
     }
-    key0 += 0x9E3779B9u;
-    key1 += 0xBB67AE85u;
   }
   swap_odd_words(quads);
+}
+
+template <class Words, int kQuads>
+TR_INLINE void philox(Quad<Words> (&quads)[kQuads], uint32_t key0, uint32_t key1) {
+  philox(quads, RoundKeys{key0, key1});
 }
 
 // The counters first, first + 1, ..., one in each lane of V. `first` is a multiple of the number of

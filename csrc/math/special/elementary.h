@@ -63,7 +63,7 @@ TR_INLINE V log_of_normal(V x, V shift = splat<V>(-0.0)) {
   const V f = bit_cast<V>(to_bits(x) + one - (biased << kFractionBits<V>)) - 1;
   const V n = from_signed_word<V>(biased - kExponentBias<V>) + shift;
   // log(1 + f) = 2 atanh(s), and 2 s = f - s f, so the leading term is exact.
-  const V s = f / (f + 2), square = s * s;
+  const V s = moderate_quotient(f, f + 2), square = s * s;
   const V correction = fma(s, fma(square, atanh_remainder(square), -f), n * kLog2Low<V>);
   return fma(n, kLog2High<V>, f + correction);
 }
