@@ -34,6 +34,8 @@ def check(bench: Bench) -> None:
         # Only very short and long rows have kernels for each dtype, and only if they are dense.
         for shape in _SHAPES[0], _SHAPES[-1]:
             rows = _make(bench, shape, is_logits, torch.float16)
+            if not is_logits:  # The draws must stay clear of the floor under float16's log-probs.
+                rows.tensor[:, 9:-9] /= 4096
             _check_draws(bench, f"of {rows.name} {shape} in torch.float16", rows, 2)
         columns = _make(bench, _SHAPES[-1][::-1], is_logits, torch.float32)
         _check_draws(bench, f"of transposed {columns.name}", Rows(columns.tensor.T, is_logits), 2)
@@ -50,7 +52,10 @@ def _check_validation(bench: Bench, name: str, rows: Rows) -> None:
         bench.kernels.rows_are_valid(each.to(bench.device), rows.is_logits)
         for each in (rows.tensor, spoiled)
     ]
-    require(f"validation {name}", torch.tensor(found == [True, False]))
+    last = rows.tensor.shape[-1] - 1
+    index = torch.arange(last + 1).to(bench.device)
+    found += [bench.kernels.classes_are_valid(index, classes) for classes in (last + 1, last)]
+    require(f"validation {name}", torch.tensor(found == [True, False] * 2))
 
 
 def _check_draws(bench: Bench, name: str, rows: Rows, draws: int) -> None:

@@ -64,7 +64,7 @@ TR_NOINLINE void store_otherwise(Pack<float, 4> values, char* address, DType dty
 
 template <class Pass, DType kType>
 struct MatrixMap {
-  static constexpr int kCount = matrix_pack(kType, kInputs<Pass> + kOutputs<Pass>);
+  static constexpr int kCount = matrix_pack(kType, kInputs<Pass>, kOutputs<Pass>);
   using Values = Pack<float, kCount>;
 
   // These are seldom read from memory, or else from where another input has just been.
@@ -204,7 +204,9 @@ void launch_matrix(const Matrix& matrix, DType dtype, int blocks, size_t shared_
     // Bare noise never has 16 bits.
     constexpr bool kIsNoise = kInputs<Pass> == 1 && kMayBeNoise<Pass, 0>;
     constexpr DType kType = kIsNoise ? DType::kFloat32 : decltype(type)::value;
-    launch<kHalfResident>(blocks, shared_bytes, MatrixMap<Pass, kType>{matrix});
+    // Past a dozen operands, 64 registers are too few.
+    constexpr int kResident = kHalfResident - (kInputs<Pass> + kOutputs<Pass> > 12);
+    launch<kResident>(blocks, shared_bytes, MatrixMap<Pass, kType>{matrix});
   });
 }
 

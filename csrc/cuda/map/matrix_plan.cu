@@ -27,7 +27,7 @@ class MatrixPlanner {
       return is_array(map, each) && each.dtype != DType::kFloat64;
     });
     dtype_ = first == end ? DType::kFloat32 : first->dtype;
-    pack_ = matrix_pack(dtype_, map.operand_count());
+    pack_ = matrix_pack(dtype_, map.input_count, map.output_count);
   }
 
   bool run() {

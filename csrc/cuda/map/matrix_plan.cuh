@@ -11,8 +11,8 @@
 namespace torchreparam::cuda {
 
 // A thread's elements of a tile: 16 bytes of each operand, but where the registers would not do.
-constexpr int matrix_pack(DType dtype, int operands) {
-  return size_of(dtype) == 2 && operands <= 7 ? 8 : 4;
+constexpr int matrix_pack(DType dtype, int inputs, int outputs) {
+  return size_of(dtype) == 2 && inputs <= 5 && inputs + outputs <= 7 ? 8 : 4;
 }
 
 // How a thread gets its pack of an operand, or puts it away. Each way is a bit, and is tested as
