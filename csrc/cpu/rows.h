@@ -2,6 +2,8 @@
 // depends on the number of threads or on the strides.
 #pragma once
 
+#include <algorithm>
+
 #include "loops/rows.h"
 
 namespace torchreparam::cpu {
@@ -11,6 +13,10 @@ uint32_t run(const RowGradient& job);
 uint32_t run(const RowCounts& job);
 
 inline bool are_valid(const Rows& rows) { return run(RowScan{rows}) == 0; }
+
+inline bool are_classes(const int64_t* index, int64_t count, int64_t classes) {
+  return std::all_of(index, index + count, [&](uint64_t each) { return each < uint64_t(classes); });
+}
 
 // `log_prob` and `upstream` have one element for each row of the counts, and `gradient` is dense
 // and in the dtype of the job's rows.

@@ -1,6 +1,6 @@
 // The CUDA loops, as csrc/ops/ sees them. They take what those of csrc/cpu/ take, with pointers to
-// the device's memory, and queue their kernels on the current stream. Only `are_valid` waits for
-// the device. No result depends on the card, or on the order in which threads run.
+// the device's memory, and queue their kernels on the current stream. Only the two `are_` functions
+// wait for the device. No result depends on the card, or on the order in which threads run.
 #pragma once
 
 #include <climits>
@@ -27,6 +27,7 @@ void philox_words(const math::Key& key, int64_t count, uint32_t* words);
 
 // Whether a scan of these rows would find no fault.
 [[gnu::weak]] bool are_valid(const Rows& rows);
+[[gnu::weak]] bool are_classes(const int64_t* index, int64_t count, int64_t classes);
 
 // For the checks: a small grid strides over small inputs, as a large one does over large.
 inline int block_limit = INT_MAX;

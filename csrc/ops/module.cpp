@@ -52,6 +52,7 @@ void bind_elementwise(py::module_& module, int op) {
 
 void bind_rows(py::module_& module) {
   bind(module, "rows_are_valid", rows_are_valid);
+  bind(module, "classes_are_valid", classes_are_valid);
   bind(module, "score_classes", score_classes);
   bind(module, "draw_classes", draw_classes);
   bind(module, "classes_of_key", classes_of_key);

@@ -11,6 +11,7 @@ import pytest
 import torch
 from test_ops import DTYPES, LAYOUTS
 
+import torchreparam as tr
 from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.noise import NORMAL, SIGNED_UNIFORM
 from torchreparam._ops.rows import categorical as ops
@@ -167,6 +168,18 @@ def test_validation_sees_the_last_class_of_the_last_row(classes, is_logits):
         assert not kernels_for(rows, part=ROWS).rows_are_valid(rows, is_logits)
 
 
+@pytest.mark.parametrize("count", [1, 2049, 257 * 2048])
+def test_validation_sees_a_value_out_of_range_anywhere(count):
+    distribution = tr.Categorical(logits=torch.zeros(5), validate_args=True)
+    value = torch.randint(5, (count,))
+    distribution._validate_sample(value)
+    for position, bad in (0, -1), (count // 2, 2**32), (-1, 5):
+        spoiled = value.clone()
+        spoiled[position] = bad
+        with pytest.raises(ValueError, match="support"):
+            distribution.log_prob(spoiled)
+
+
 @pytest.mark.parametrize("count", [1, 63, 64, 1024, 5001])
 def test_the_same_key_gives_the_cpus_bits_and_noise(count):
     words = -(-count // 64) * 64
@@ -209,7 +222,7 @@ def test_the_hardwares_exp2_leaves_a_rows_total_within_its_bound(classes, dtype)
     rows = (torch.randn(5, classes) * spreads).to(dtype).requires_grad_()
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        kernels_for(rows).score_classes(rows, ops.LOGITS | ops.ENTROPY, None)
+        kernels_for(rows, part=ROWS).score_classes(rows, ops.LOGITS | ops.ENTROPY, None)
     reference, total, _ = saved[-1].cpu().T
     exact = (rows.detach().cpu().double() - reference[:, None]).exp().sum(-1)
     torch.testing.assert_close(total, exact, rtol=1e-6, atol=0)

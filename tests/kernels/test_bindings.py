@@ -125,6 +125,7 @@ BINDINGS = {op.name: elementwise(op) for op in OPS} | {
     "noise": [KEY, shape((2, 3)), FLAG, integer(0, -1, 2)],
     "philox_words": [KEY, integer(64, -64, 63, 2**62)],
     "rows_are_valid": [ROWS, FLAG],
+    "classes_are_valid": [tensor(torch.tensor([0, 2]), ONES), integer(3, 0, -1)],
     "score_classes": [
         ROWS,
         integer(ops.LOG_PROB, 0, ops.ENTROPY, ops.LOG_PROB | ops.DRAWS_LAST, DISTINCT),

@@ -138,6 +138,13 @@ class Categorical(
                 "invalid values: a row with no mass, or with NaN, +inf or a negative weight"
             )
 
+    def _validate_sample(self, value: Tensor) -> None:
+        """torch's check launches seven kernels, so it gets only the values that are in doubt."""
+        batch = self._batch_shape
+        fits = isinstance(value, Tensor) and value.shape[value.dim() - len(batch) :] == batch
+        if self._own_constraints or not (fits and ops.surely_are_classes(value, self._num_events)):
+            super()._validate_sample(value)
+
     def _new(self, *args: Any, **kwargs: Any) -> Tensor:
         return self._stored().tensor.new(*args, **kwargs)
 

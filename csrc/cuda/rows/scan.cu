@@ -370,4 +370,23 @@ bool are_valid(const Rows& rows) {
   return !at_fault;
 }
 
+// Each block writes a count of its own, so nothing has to be cleared first.
+bool are_classes(const int64_t* index, int64_t count, int64_t classes) {
+  constexpr int kMostBlocks = 256;
+  const int blocks = std::min<int64_t>(divide_up(count, kPart), kMostBlocks);
+  const Scratch<int> scratch(blocks);
+  int* const faults = scratch.data();
+  for_each_team(blocks, kThreads, [=] __device__(const Team& team, int64_t block) {
+    int is_wrong = 0;
+    for (int64_t i = block * kThreads + team.lane; i < count; i += blocks * kThreads) {
+      is_wrong |= uint64_t(index[i]) >= uint64_t(classes);
+    }
+    const int wrong = team.reduce(is_wrong);
+    if (team.leads()) faults[block] = wrong;
+  });
+  int found[kMostBlocks];
+  runtime::read_back(found, faults, blocks * sizeof(int));
+  return std::count(found, found + blocks, 0) == blocks;
+}
+
 }  // namespace torchreparam::cuda

@@ -90,4 +90,15 @@ inline bool rows_are_valid(const Tensor& parameter, bool is_logits) {
   return input.rows().count == 0 || input.run([&] { return loops::are_valid(input.rows()); });
 }
 
+// Whether each element is the index of a class.
+inline bool classes_are_valid(const Tensor& value, int64_t classes) {
+  const OnDevice on_device(value);
+  check_ordinary(value);
+  TORCH_CHECK_TYPE(value.scalar_type() == at::kLong, "value must be int64");
+  TORCH_CHECK_VALUE(classes > 0, "classes must be at least 1, not ", classes);
+  const Tensor index = dense(value, at::kLong);
+  return index.numel() == 0 ||
+         loops::are_classes(index.const_data_ptr<int64_t>(), index.numel(), classes);
+}
+
 }  // namespace torchreparam::ops

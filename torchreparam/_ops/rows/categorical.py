@@ -57,6 +57,12 @@ def _classes(
     return classes_at(rows, request, rows.uniforms(tuple(shape), generator))
 
 
+def surely_are_classes(value: Tensor, classes: int) -> bool:
+    """True if a kernel can look at `value`, and finds only class indices."""
+    kernels = kernels_for(value, part=ROWS) if value.dtype == torch.int64 else None
+    return kernels is not None and kernels.classes_are_valid(value, classes)
+
+
 def score(rows: Rows, request: int, value: Tensor | None) -> Sequence[Tensor]:
     """What `request` asks for. `value` is int64, and its shape ends in the rows' batch shape."""
     request |= LOGITS if rows.is_logits else 0
