@@ -22,13 +22,18 @@ def together(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def working_dtype(dtype: torch.dtype, tensors: Sequence[Tensor]) -> torch.dtype:
     """The dtype in which a result of `dtype` is computed from these tensors."""
-    wide = dtype == torch.float64 or any(tensor.dtype == torch.float64 for tensor in tensors)
-    return torch.float64 if wide else torch.float32
+    for each in tensors:  # in half the time of `any`
+        if each.dtype == torch.float64:
+            return torch.float64
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def widest_dtype(*tensors: Tensor) -> torch.dtype:
     """Apple's GPUs have no float64."""
-    return torch.float32 if any(each.device.type == "mps" for each in tensors) else torch.float64
+    for each in tensors:
+        if not each.is_cpu and each.device.type == "mps":
+            return torch.float32
+    return torch.float64
 
 
 def density_dtype(dtype: torch.dtype, like: Tensor) -> torch.dtype:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchreparam._ops.engine.by_hand import ByHand
 from torchreparam._ops.engine.devices import density_dtype, together, working_dtype
 from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.domains import Domain
@@ -42,7 +43,8 @@ class Op:
     The formula takes the noise, if the op has a kind of that, and then the arguments, all in the
     working dtype. One with a keyword `dtype` is told that of the results. `summed` is the output
     that is summed over event dimensions, and `sequel` is as `followed_by` in csrc/math/formula.h.
-    `unformed` takes this op's place where no argument has a form.
+    `unformed` takes this op's place where no argument has a form. `by_hand` stands for the formula
+    in eager mode. A draw `is_linear` if it is so in each of its arguments.
     """
 
     def __init__(
@@ -56,10 +58,13 @@ class Op:
         summed: int | None = None,
         sequel: "Op | None" = None,
         unformed: "Op | None" = None,
+        by_hand: ByHand | None = None,
+        is_linear: bool = False,
     ) -> None:
         self.family, self.name = family, f"{family}_{method}"
-        self.formula, self.domains = formula, domains
+        self.formula, self.domains, self.by_hand = formula, domains, by_hand
         self.noise, self.summed, self.sequel, self.unformed = noise, summed, sequel, unformed
+        self.is_linear = is_linear
         self._takes_dtype = formula.__code__.co_kwonlyargcount > 0
         FORMULAS[self.name] = partial(self.plain, is_alone=True)  # a sequel has a node of its own
         OPS.append(self)
@@ -89,9 +94,8 @@ class Op:
             return getattr(kernels, self.name)(arguments, forms, shape, dtype, event_dims, source)
         if randomness is None:
             (noise,) = drawn_noise([shape], dtype, arguments, generator, self.noise)
-        else:
-            noise = savable(randomness)
-        return self.plain(forms, shape, dtype, event_dims, noise, *arguments)
+            return self.plain(forms, shape, dtype, event_dims, noise, *arguments, is_drawn=True)
+        return self.plain(forms, shape, dtype, event_dims, savable(randomness), *arguments)
 
     def randomness(
         self,
@@ -156,14 +160,23 @@ class Op:
         *arguments: Tensor,
         for_total: bool = False,
         is_alone: bool = False,
+        is_drawn: bool = False,
     ) -> list[Tensor]:
-        """The op in plain torch. For a total, the summed output is left in the working dtype."""
+        """The op in plain torch. For a total, the summed output is left in the working dtype.
+
+        `is_drawn` says that the noise is our own, and so finite.
+        """
         working = working_dtype(dtype, arguments)
         inputs = as_inputs(arguments, forms, self.domains.values(), working)
         inputs = inputs if noise is None else [noise, *inputs]
         outputs = []
         formula = partial(self.formula, dtype=dtype) if self._takes_dtype else self.formula
-        for position, output in enumerate(by_element(formula, inputs)):
+        found: Sequence[Tensor]
+        if self.is_linear and is_drawn and not any(forms):
+            found = formula(*inputs)  # Its derivatives are 1 and the noise, so it needs no gates.
+        else:
+            found = (by_element if is_alone else self.by_hand or by_element)(formula, inputs)
+        for position, output in enumerate(found):
             # A size that is 1 while a trace is made may be larger when it runs.
             if output.shape != tuple(shape) or torch.jit.is_tracing():
                 # A copy, not a view, so that the result can be edited in place.

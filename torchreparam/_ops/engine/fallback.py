@@ -5,6 +5,7 @@ subclass or has a tangent.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,13 +24,22 @@ def differentiate(
     needed: Sequence[bool],
     gradients: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
+    return gradients_of(partial(FORMULAS[name], *constants), arguments, needed, gradients)
+
+
+def gradients_of(
+    formula: Callable[..., Sequence[Tensor]],
+    arguments: Sequence[Tensor],
+    needed: Sequence[bool],
+    gradients: Sequence[Tensor | None],
+) -> list[Tensor | None]:
     """The gradient of each argument that is needed, given those of the outputs."""
     create_graph = torch.is_grad_enabled()
     # The forward pass ran outside any torch.func transform, so its rerun does too.
     with torch.enable_grad(), outside_transforms():
         # Differentiating to aliases keeps an argument made from another from counting twice.
         aliases = [argument.view_as(argument) for argument in arguments]
-        outputs = FORMULAS[name](*constants, *aliases)
+        outputs = formula(*aliases)
     used = [
         (output, gradient)
         for output, gradient in zip(outputs, gradients, strict=True)

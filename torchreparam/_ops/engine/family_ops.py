@@ -22,6 +22,7 @@ class FamilyOps:
     | `kl`, and `kl_of_scales` for no forms | parameters of p, then of q | the KL |
 
     An op whose formula is missing is None. `kl` gives another family's, where that is the same.
+    `formulas.by_hand()`, if there is one, gives a `ByHand` for any of these names.
     """
 
     def __init__(
@@ -33,8 +34,11 @@ class FamilyOps:
         value: Domain = REAL,
         kl: Op | None = None,
     ) -> None:
+        by_hand: Mapping[str, Any] = getattr(formulas, "by_hand", dict)()
+
         def op(method: str, domains: Mapping[str, Domain], **options: Any) -> Any:
             formula = getattr(formulas, method, None)
+            options["by_hand"] = by_hand.get(method)
             return formula and Op(family, method, formula, domains, **options)
 
         def named_by(method: str, known: Mapping[str, Domain]) -> dict[str, Domain]:
@@ -46,7 +50,8 @@ class FamilyOps:
         #: Whether a caller may choose the noise. Each of the choices is Normal noise.
         self.takes_noise = noise == NORMAL
         with_draw, both = {**parameters, "value": value}, {"noise": noise, "summed": 1}
-        self.rsample: Op = op("rsample", parameters, noise=noise)
+        is_linear = getattr(formulas, "has_linear_draw", False)
+        self.rsample: Op = op("rsample", parameters, noise=noise, is_linear=is_linear)
         self.log_prob: Op = op("log_prob", {"value": value, **parameters}, summed=0)
         self.rsample_and_log_prob: Op | None = op("rsample_and_log_prob", parameters, **both)
         self.sample_and_log_prob: Op | None = op("sample_and_log_prob", parameters, **both)

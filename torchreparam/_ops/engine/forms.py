@@ -60,6 +60,30 @@ class Positive(NamedTuple):
             is_exp, raw, Positive(raw.masked_fill(is_exp, 0), self.form).value().log()
         )
 
+    def kept(self) -> "Positive":
+        """For a gradient by hand. Where torch would have saved `exp(raw)`, raw may be edited."""
+        return self if self.form is None else Positive(self.tensor.clone(), self.form)
+
+    def from_log(self, gradient: Tensor) -> Tensor:
+        """The raw tensor's gradient, from that of the log. It is by hand, as is the next."""
+        raw = self.tensor
+        if self.form is None:
+            return gradient / raw
+        kind, factor, low, high = self.form
+        if kind == SOFTPLUS:
+            raw = raw if low > 0 else raw.clamp(min=-_SOFTPLUS_ENDS)  # from there down it is 1
+            return gradient * (raw.sigmoid() / Positive(raw, self.form).value())
+        if low > -math.inf or high < math.inf:
+            gradient = gradient.masked_fill((raw < low) | (raw > high), 0)
+        return gradient if factor == 1 else gradient * factor
+
+    def from_value(self, gradient: Tensor) -> Tensor:
+        if self.form is None:
+            return gradient
+        if self.form[0] == SOFTPLUS:
+            return gradient * self.tensor.sigmoid()
+        return self.from_log(gradient * self.value())
+
     def watched(self) -> list[Watched]:
         if self.form is None:
             return [(self.tensor, 1 / MODERATE, MODERATE)]

@@ -9,5 +9,5 @@ def tensor_of(given: Any) -> Tensor:
     return given[0] if isinstance(given, tuple) else given
 
 
-def with_tensor(given: Any, tensor: Tensor) -> Any:
+def with_tensor(given: Any, tensor: Any) -> Any:
     return type(given)(tensor, *given[1:]) if isinstance(given, tuple) else tensor

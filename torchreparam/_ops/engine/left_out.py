@@ -51,11 +51,6 @@ def by_row(formula: Formula, inputs: Sequence[Input]) -> list[Tensor]:
     return [gates.leave(output, token) for output in found]
 
 
-def one_by_row(formula: Callable[..., Tensor], *inputs: Input) -> Tensor:
-    """The same, for a formula that makes one number from each row."""
-    return by_row(lambda *gated: [formula(*gated).unsqueeze(-1)], inputs)[0].squeeze(-1)
-
-
 def _inside_gates(
     formula: Formula, inputs: Sequence[Input], in_rows: bool
 ) -> tuple[Tensor, Sequence[Tensor]]:

@@ -48,8 +48,13 @@ def drawn_noise(
 
 def leader(parameters: Sequence[Tensor]) -> Any:
     """The parameter whose mesh or device the noise takes."""
-    placed = next((each for each in parameters if not each.is_cpu), parameters[0])
-    return next((each for each in parameters if is_distributed(each)), placed)
+    found = parameters[0]
+    for each in parameters:
+        if is_distributed(each):
+            return each
+        if found.is_cpu and not each.is_cpu:
+            found = each
+    return found
 
 
 def _signed_uniform(shape: Sequence[int], **options: Any) -> Tensor:

@@ -9,7 +9,7 @@ from torchreparam._runtime._torch_private import has_no_values, has_storage, is_
 
 def savable(tensor: Tensor) -> Tensor:
     """The tensor itself if autograd can watch over it, or it needs a gradient. Otherwise a copy."""
-    if is_recorded() or not torch.is_grad_enabled() or tensor.requires_grad:
+    if tensor.requires_grad or not torch.is_grad_enabled() or is_recorded():
         return tensor
     # A transform hides the storage.
     is_copied = tensor.is_inference() or is_in_transform() or is_borrowed(tensor)

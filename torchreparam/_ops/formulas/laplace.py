@@ -21,9 +21,11 @@ class _Laplace(LocationScale):
     def standard(self, noise: Tensor) -> Tensor:
         return noise.abs().log() * -noise.sign()
 
+    def descent(self, z: Tensor) -> Tensor:
+        return torch.where(z.isnan(), z, z.sign()).detach()  # `abs` has a slope of 0 at NaN
+
     def log_density(self, z: Tensor, log_scale: Tensor | float) -> Tensor:
-        descent = torch.where(z.isnan(), z, z.sign()).detach()  # `abs` has a slope of 0 at NaN
-        return -z * descent - (log_scale + math.log(2))
+        return -z * self.descent(z) - (log_scale + math.log(2))
 
     def kl(
         self, p_loc: Tensor, p_scale: Positive, q_loc: Tensor, q_scale: Positive

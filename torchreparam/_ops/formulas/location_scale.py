@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from torchreparam._ops.engine.by_hand import Backward, ByHand, Forward, can_look, is_finite
 from torchreparam._ops.engine.domains import REAL, SCALE
 from torchreparam._ops.engine.forms import Positive
 from torchreparam._ops.engine.portable import is_for_onnx
@@ -19,6 +20,7 @@ class LocationScale(ABC):
 
     #: That of z.
     standard_entropy: float
+    has_linear_draw = True
 
     @abstractmethod
     def standard(self, noise: Tensor) -> Tensor:
@@ -27,6 +29,10 @@ class LocationScale(ABC):
     @abstractmethod
     def log_density(self, z: Tensor, log_scale: Tensor | float) -> Tensor:
         """That of the value."""
+
+    @abstractmethod
+    def descent(self, z: Tensor) -> Tensor:
+        """Minus the slope of the log-density of z."""
 
     def z_score(self, value: Tensor, loc: Tensor, scale: Positive, log_scale: Tensor) -> Tensor:
         """The scale's gradient goes through its log, so that its terms cancel before they are
@@ -77,6 +83,49 @@ class LocationScale(ABC):
 
     def entropy(self, scale: Positive) -> tuple[Tensor]:
         return (scale.log() + self.standard_entropy,)
+
+    def by_hand(self) -> dict[str, ByHand]:
+        def draw(noise: Tensor, loc: Tensor, scale: Positive) -> Forward:
+            z = self.standard(noise)
+            return [loc + scale.value() * z], (z, scale.kept())
+
+        def draw_and_score(noise: Tensor, loc: Tensor, scale: Positive) -> Forward:
+            (value,), kept = draw(noise, loc, scale)
+            return (value, self.log_density(kept[0].expand_as(value), scale.log())), kept
+
+        def score(value: Tensor, loc: Tensor, scale: Positive) -> Forward:
+            z = standardized(value, loc, scale)
+            return [self.log_density(z, scale.log())], (z, scale.kept())
+
+        def of_draw(gradient: Tensor, z: Tensor, scale: Positive) -> Backward:
+            return None, lambda: gradient, lambda: scale.from_value(gradient * z)
+
+        def of_own_score(gradient: Tensor, z: Tensor, scale: Positive) -> Backward:
+            return None, None, lambda: scale.from_log(-gradient)
+
+        def of_score(gradient: Tensor, z: Tensor, scale: Positive) -> Backward:
+            """The first input is the value, or else the noise of one that is held still."""
+            pull = gradient * self.descent(z)
+            to_loc = scale.divide(pull)
+            return (
+                lambda: -to_loc,
+                lambda: to_loc,
+                lambda: scale.from_log(pull.mul_(z).sub_(gradient)),
+            )
+
+        return {
+            "rsample": ByHand(draw, [of_draw], constants=[0]),
+            "rsample_and_log_prob": ByHand(draw_and_score, [of_draw, of_own_score], constants=[0]),
+            "sample_and_log_prob": ByHand(draw_and_score, [None, of_score], constants=[0]),
+            "log_prob": ByHand(score, [of_score]),
+        }
+
+
+def standardized(value: Tensor, loc: Tensor, scale: Positive) -> Tensor:
+    """`scale.standardize`, for a `ByHand`."""
+    if can_look(value) and is_finite(difference := value - loc):
+        return scale.divide(difference)
+    return scale.standardize(value, loc)
 
 
 def restandardize(z: Tensor, shift: Tensor, scale: Positive) -> Tensor:

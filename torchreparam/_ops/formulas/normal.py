@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from torchreparam._ops.engine.by_hand import Backward, ByHand, Forward
+from torchreparam._ops.engine.devices import widest_dtype
 from torchreparam._ops.engine.family_ops import FamilyOps
 from torchreparam._ops.engine.forms import Positive
 from torchreparam._ops.engine.left_out import MODERATE
@@ -13,7 +15,12 @@ from torchreparam._ops.engine.portable import erfc
 from torchreparam._ops.engine.saving import gradients_are_off
 from torchreparam._ops.engine.validate import has_values, lies_within
 from torchreparam._ops.formulas.elementary import displacement, exp_remainder, log_of_ratio
-from torchreparam._ops.formulas.location_scale import PARAMETERS, LocationScale, standardize_within
+from torchreparam._ops.formulas.location_scale import (
+    PARAMETERS,
+    LocationScale,
+    standardize_within,
+    standardized,
+)
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _ROOT_HALF = math.sqrt(0.5)
@@ -26,6 +33,9 @@ class _Normal(LocationScale):
 
     def standard(self, noise: Tensor) -> Tensor:
         return noise
+
+    def descent(self, z: Tensor) -> Tensor:
+        return z
 
     def log_density(self, z: Tensor, log_scale: Tensor | float) -> Tensor:
         return (z * -0.5) * z - (log_scale + _LOG_ROOT_TWO_PI)
@@ -70,9 +80,59 @@ class _Normal(LocationScale):
             return (torch.addcmul(of_scales.float(), z, z, value=0.5),)
         return (_kl(z, log_of_ratio(p, q, p - q)),)
 
+    def by_hand(self) -> dict[str, ByHand]:
+        return super().by_hand() | {
+            "kl": ByHand(_kl_of_logs_by_hand, [_kl_backward]),
+            "kl_of_scales": ByHand(_kl_of_scales_by_hand, [_kl_backward]),
+        }
+
 
 def _is_moderate(scale: Positive) -> bool:
     return lies_within(*scale.watched()[0])
+
+
+# With r the ratio of the scales, the KL is (z² + r² - 1) / 2 - log r, which cancels near r = 1. For
+# float32, float64 has the digits to spare, and takes far fewer steps than a series. Backward needs
+# z and r² - 1.
+
+
+def _kl_of_logs_by_hand(p_loc: Tensor, p: Positive, q_loc: Tensor, q: Positive) -> Forward:
+    z, log_ratio = standardized(p_loc, q_loc, q), p.log() - q.log()
+    if z.dtype == widest_dtype(z):
+        return [_kl(z, log_ratio)], (z, (log_ratio * 2).expm1(), p.kept(), q.kept())
+    wide = log_ratio.double()
+    stretch = (wide * 2).expm1_()
+    of_scales = (stretch * 0.5).sub_(wide.clamp_(max=1000.0)).float()  # not inf - inf
+    # So near r = 1, even float64 has too few digits, and the series needs one term.
+    of_scales = torch.where(log_ratio.abs() < 2.0**-25, log_ratio.square(), of_scales)
+    return [torch.addcmul(of_scales, z * 0.5, z)], (z, stretch.float(), p.kept(), q.kept())
+
+
+def _kl_of_scales_by_hand(p_loc: Tensor, p: Positive, q_loc: Tensor, q: Positive) -> Forward:
+    z = standardized(p_loc, q_loc, q)
+    if z.dtype == widest_dtype(z):
+        difference = p.tensor - q.tensor
+        kl, excess = _kl(z, log_of_ratio(p.tensor, q.tensor, difference)), difference / q.tensor
+        return [kl], (z, (excess + 2).mul_(excess), p, q)
+    ratio = p.tensor.double() / q.tensor.double()
+    excess = ratio - 1
+    gap = torch.sub(excess, ratio.log_().clamp_(max=1000.0), out=ratio).float()  # not inf - inf
+    excess = excess.float()
+    kl = torch.addcmul(gap.addcmul_(excess * 0.5, excess), z * 0.5, z)
+    return [kl], (z, (excess + 2).mul_(excess), p, q)
+
+
+def _kl_backward(
+    gradient: Tensor, z: Tensor, stretch: Tensor, p: Positive, q: Positive
+) -> Backward:
+    pull, to_log = gradient * z, gradient * stretch
+    to_loc = q.divide(pull)
+    return (
+        lambda: to_loc,
+        lambda: p.from_log(to_log),
+        lambda: -to_loc,
+        lambda: q.from_log(torch.addcmul(to_log, pull, z).neg_()),
+    )
 
 
 def _kl(z: Tensor, log_ratio: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from torchreparam._ops.engine.by_hand import Backward, ByHand, Forward
 from torchreparam._ops.engine.domains import HIGH, LOW
 from torchreparam._ops.engine.family_ops import FamilyOps
 from torchreparam._ops.engine.forms import Positive, stopped
@@ -101,6 +102,38 @@ def log_prob(
     u = log_of_ratio(below, above, value * 2 - (low + high)) * 0.5
     log_slope = below.log() + (above / (high - low) * 2).log()
     return (normal.log_prob(u, loc, scale)[0] - log_slope,)
+
+
+def by_hand() -> dict[str, ByHand]:
+    def forward(noise: Tensor, loc: Tensor, scale: Positive, low: Tensor, high: Tensor) -> Forward:
+        (u,), width = normal.rsample(noise, loc, scale), high - low
+        size, tanh = u.abs(), u.tanh()
+        near_share = (size * -2).sigmoid_()
+        # As `squash`, to the bit. On a CPU `lerp` chooses in a fraction of the time of `where`.
+        is_negative = torch.lt(u, 0, out=torch.empty_like(u))
+        is_central = torch.lt(size, 0.5, out=size)
+        to_bound = width * near_share
+        from_bound = torch.lerp(high - to_bound, low + to_bound, is_negative)
+        middle = torch.add(low * 0.5, high, alpha=0.5)  # `lerp` needs both choices to be finite
+        value = from_bound.lerp_((width * 0.5 * tanh).add_(middle), is_central)
+        log_prob = normal.log_density(noise, scale.log()) - _log_slope(u, width)
+        return (value, log_prob), (noise, scale.kept(), tanh, near_share, to_bound)
+
+    def of_draw(gradient: Tensor, *kept: Any) -> Backward:
+        noise, scale, _, near_share, to_bound = kept
+        to_loc = torch.addcmul(to_bound, to_bound, near_share, value=-1).mul_(2).mul_(gradient)
+        return None, lambda: to_loc, lambda: scale.from_value(to_loc * noise)
+
+    def of_log_prob(gradient: Tensor, *kept: Any) -> Backward:
+        noise, scale, tanh, *_ = kept
+        to_loc = (gradient * tanh).mul_(2)
+        return (
+            None,
+            lambda: to_loc,
+            lambda: scale.from_value(to_loc * noise) - scale.from_log(gradient),
+        )
+
+    return {"rsample_and_log_prob": ByHand(forward, [of_draw, of_log_prob], constants=[0, 3, 4])}
 
 
 def _drawn(noise: Tensor, parameters: Parameters, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

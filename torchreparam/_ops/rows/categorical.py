@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from torchreparam._ops.engine.by_hand import Backward, ByHand, Forward
 from torchreparam._ops.engine.devices import density_dtype
 from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.distributed import gathered, in_whole_rows
@@ -14,8 +16,8 @@ from torchreparam._ops.engine.generator import check_generator
 from torchreparam._ops.engine.keyed import key_for
 from torchreparam._ops.engine.left_out import by_row
 from torchreparam._ops.engine.portable import can_search, descending_order
-from torchreparam._ops.engine.validate import require
-from torchreparam._ops.rows.row import Rows, entropy_of
+from torchreparam._ops.engine.validate import has_values, lies_within, require
+from torchreparam._ops.rows.row import LEAST_LOG, Rows, entropy_of
 from torchreparam._runtime._backend import ROWS
 
 # As `Request` in csrc/ops/rows/categorical.h. Classes have shape (..., *batch), or with DRAWS_LAST
@@ -24,6 +26,8 @@ LOGITS, LOG_PROB, ENTROPY, DRAWS_LAST, DISTINCT = 1, 2, 4, 8, 16
 
 # The gradients of more draws than this from one row are summed in float64.
 _FEW_DRAWS = 8
+# Beside its row's largest. Its fourth power, as in a third derivative, is in float64's range.
+_LEAST_WEIGHT = 1e-60
 
 
 def draw(
@@ -101,15 +105,48 @@ def categorical(request: int, index: Tensor | None, parameter: Tensor) -> list[T
         return found
 
     picks = [] if index is None else [_draws_last(rows, request, index)]
-    outputs = by_row(scores, [rows, *picks])
+    if rows.is_logits and all(each.shape[-1] <= _FEW_DRAWS for each in picks):
+        # The two outputs' gradients are added before they are rounded to the parameter's dtype.
+        by_hand = _SCORES_BY_HAND[request & (LOG_PROB | ENTROPY)]
+        outputs = [*by_hand(scores, [rows.to(rows.working), *picks])]
+    else:
+        outputs = by_row(scores, [rows, *picks])
     if index is not None:
         outputs[0] = _shaped_like(index, request, outputs[0])
     if request & ENTROPY:
         outputs[-1] = outputs[-1].squeeze(-1)
-    return [output.to(dtype) for output in outputs]
+    return [each if each.dtype == dtype else each.to(dtype) for each in outputs]
 
 
 FORMULAS["categorical"] = categorical
+
+
+def _scores_by_hand(has_entropy: bool, rows: Rows, picks: Tensor | None = None) -> Forward:
+    probs, logs = rows.normalize(rows.working)
+    found, centred = [] if picks is None else [logs.gather(-1, picks)], None
+    if has_entropy:
+        found.append(0 - (probs * logs.clamp_(min=LEAST_LOG)).sum(-1, keepdim=True))
+        centred = logs.add_(found[-1])  # the logs, less their mean
+    return found, (probs, picks, centred)
+
+
+def _of_log_prob(gradient: Tensor, probs: Tensor, picks: Tensor, _: Tensor | None) -> Backward:
+    spread = probs * -(gradient if picks.shape[-1] == 1 else gradient.sum(-1, keepdim=True))
+    return [lambda: spread.scatter_add_(-1, picks, gradient)]
+
+
+def _of_entropy(gradient: Tensor, probs: Tensor, _: Tensor | None, centred: Tensor) -> Backward:
+    return [lambda: (probs * centred).mul_(-gradient)]
+
+
+_SCORES_BY_HAND = {
+    request: ByHand(partial(_scores_by_hand, request != LOG_PROB), backward, in_rows=True)
+    for request, backward in (
+        (LOG_PROB, [_of_log_prob]),
+        (ENTROPY, [_of_entropy]),
+        (LOG_PROB | ENTROPY, [_of_log_prob, _of_entropy]),
+    )
+}
 
 
 def classes_at(rows: Rows, request: int, uniforms: Tensor) -> Tensor:
@@ -133,6 +170,8 @@ def _draws_last(rows: Rows, request: int, tensor: Tensor) -> Tensor:
     if request & DRAWS_LAST:
         return tensor
     batch = rows.tensor.shape[:-1]
+    if tensor.dim() == len(batch):
+        return tensor.unsqueeze(-1)
     draws = math.prod(tensor.shape[: tensor.dim() - len(batch)])
     return tensor.reshape(draws, *batch).movedim(0, len(batch))
 
@@ -140,6 +179,8 @@ def _draws_last(rows: Rows, request: int, tensor: Tensor) -> Tensor:
 def _shaped_like(original: Tensor, request: int, tensor: Tensor) -> Tensor:
     if request & DRAWS_LAST:
         return tensor
+    if tensor.dim() > original.dim():
+        return tensor.squeeze(-1).contiguous()
     return tensor.movedim(tensor.dim() - 1, 0).contiguous().view(original.shape)
 
 
@@ -154,9 +195,14 @@ def _race(rows: Rows, uniforms: Tensor, draws: int) -> Tensor:
     limits = torch.finfo(rows.widest)
     logs = rows.relative(rows.widest) if rows.is_logits else rows.tensor.to(rows.widest).log()
     logs = logs.clamp(min=limits.min).masked_fill(is_masked, -math.inf)
+    noise = -(-uniforms.clamp(min=limits.tiny).log()).log()
+    if has_values(logs):
+        best, order = (logs + noise).topk(min(draws + 1, logs.shape[-1]))
+        if not (best[..., 1:] == best[..., :-1]).any():
+            return order[..., :draws].contiguous()
     # Far below the largest logit the noise is rounded out of the score. Sorting by the noise
     # first lets it break those ties.
-    noise, order = (-(-uniforms.clamp(min=limits.tiny).log()).log()).sort(descending=True)
+    noise, order = noise.sort(descending=True)
     ranks = descending_order(logs.gather(-1, order) + noise)
     return order.gather(-1, ranks[..., :draws])
 
@@ -171,6 +217,12 @@ def _conditional_log_probs(rows: Rows, index: Tensor) -> Tensor:
     What was left is summed from the last draw back, by doubling, since taking a drawn weight from
     the total would cancel. Each total is relative to the largest entry in it.
     """
+    if rows.working != rows.widest and has_values(rows.tensor):
+        weights = rows.weights(rows.widest)
+        drawn = weights.gather(-1, index)
+        if lies_within(drawn, _LEAST_WEIGHT, 1):  # so one reference serves for all
+            never_drawn = weights.scatter(-1, index, 0.0).sum(-1, keepdim=True)
+            return (drawn / (drawn.flip(-1).cumsum(-1).flip(-1) + never_drawn)).log()
     entries = rows.tensor.to(rows.widest)
     picked = entries.gather(-1, index)
     left = entries.scatter(-1, index[..., :-1], -math.inf if rows.is_logits else 0.0)

@@ -17,6 +17,9 @@ from torchreparam._ops.engine.left_out import MODERATE, Watched
 from torchreparam._ops.engine.validate import holds, require
 from torchreparam._runtime._backend import ROWS
 
+# A probability is 0 long before this bound, which keeps 0 * inf out of every derivative.
+LEAST_LOG = -1000
+
 
 class Rows(NamedTuple):
     """A floating-point tensor whose last dimension is the classes."""
@@ -38,11 +41,11 @@ class Rows(NamedTuple):
         return widest_dtype(self.tensor)
 
     def to(self, dtype: torch.dtype) -> "Rows":
-        return Rows(self.tensor.to(dtype), self.is_logits)
+        return self if self.tensor.dtype == dtype else Rows(self.tensor.to(dtype), self.is_logits)
 
     def relative(self, dtype: torch.dtype) -> Tensor:
         """Logits less their row's largest, or weights over it. No gradient depends on which."""
-        entries = self.tensor.to(dtype)
+        entries = self.to(dtype).tensor
         largest = entries.detach().amax(-1, keepdim=True)
         return entries - largest if self.is_logits else entries / largest
 
@@ -105,12 +108,11 @@ class Rows(NamedTuple):
 
     def _has_mass(self) -> Tensor:
         largest = self.tensor.detach().amax(-1)
-        return (largest > (-math.inf if self.is_logits else 0)) & (largest < math.inf)
+        return largest.abs() < math.inf if self.is_logits else (largest > 0) & (largest < math.inf)
 
 
 def entropy_of(probs: Tensor, logs: Tensor) -> Tensor:
-    # A probability is 0 long before this bound, which keeps 0 * inf out of every derivative.
-    return 0 - (probs * logs.clamp(min=-1000)).sum(-1)
+    return 0 - (probs * logs.clamp(min=LEAST_LOG)).sum(-1)
 
 
 def _floor(dtype: torch.dtype) -> float:
