@@ -72,7 +72,7 @@ MUTANTS = {
         WRONG_RESULT,
     ),
     "one-pack-too-many": (
-        ("map/matrix.cuh", "int(tile.first) < end", "int(tile.first) <= end"),
+        ("map/matrix.cuh", "column < matrix.elements", "column <= matrix.elements"),
         "test_flat_sizes",
         "heap-buffer-overflow",
     ),

@@ -6,12 +6,15 @@
 namespace torchreparam::cuda {
 namespace {
 
+template <class Pass, int... kInput>
+constexpr int count_gradients(std::integer_sequence<int, kInput...>) {
+  return (kIsGradient<Pass, kInput> + ...);
+}
+
 template <class Pass>
 const PassKernels* make_kernels() {
-  int gradients = 0;
-  for (const math::Source source : Pass::kSources) gradients += source.role == source.kGradient;
-  static PassKernels kernels{gradients, nullptr, launch_plan<Pass, float>,
-                             launch_plan<Pass, double>};
+  static PassKernels kernels{count_gradients<Pass>(InputIndices<Pass>{}), nullptr,
+                             launch_plan<Pass, float>, launch_plan<Pass, double>};
   // A copy is there to add up partial sums, and goes straight to the tiled kernel.
   if constexpr (!std::is_same_v<Pass, math::Copy>) kernels.matrix = launch_matrix<Pass>;
   return &kernels;

@@ -84,17 +84,19 @@ struct MatrixMap {
     const Place in_tile{down, position - down * matrix.width};
     const uint32_t split = matrix.pieces == 1 ? blockIdx.x : blockIdx.x / matrix.pieces;
     const uint32_t piece = blockIdx.x - split * matrix.pieces;
-    const uint32_t column = piece * matrix.width + in_tile.column;
-    // The thread has a pack in each tile that starts before this element.
-    const bool has_place = in_tile.row < matrix.height && column < matrix.columns;
-    const int end = has_place ? int(matrix.elements) - int(position) : 0;
-    const int count = matrix.height * columns_of(matrix, piece);
+    // A thread with no place in the tile gets one past all the elements.
+    uint32_t column = piece * matrix.width + in_tile.column;
+    if (in_tile.row >= matrix.height || column >= matrix.columns) column = uint32_t{1} << 31;
+    Tile tile{split * matrix.height * matrix.columns + piece * matrix.width,
+              int(matrix.height) * columns_of(matrix, piece)};
     if (matrix.sums_steps) clear_sums<kCount>(matrix);
     int later = 0;
 #pragma unroll 1
     for (uint32_t top = split * matrix.height; top < matrix.rows; top += matrix.leap, later = 1) {
-      const Tile tile{top * matrix.columns + piece * matrix.width, count};
-      step({top + in_tile.row, column}, int(tile.first) < end, later, tile, InputIndices<Pass>{});
+      const Place place{top + in_tile.row, column};
+      const bool inside = place.row * matrix.columns + column < matrix.elements;
+      step(place, inside, later, tile, InputIndices<Pass>{});
+      tile.first += matrix.leap * matrix.columns;
       if (!matrix.sums_rows) continue;
       __syncthreads();  // the rows' terms have been written
       write_row_sums<kCount>(matrix, top, piece);

@@ -16,21 +16,21 @@ constexpr int matrix_pack(DType dtype, int inputs, int outputs) {
 }
 
 // How a thread gets its pack of an operand, or puts it away. Each way is a bit, and is tested as
-// one: of equalities nvcc would make a table of jumps, which is slower.
+// one: of equalities nvcc would make a table of jumps, which is slower. Bit 0 takes longer too.
 enum class Way {
-  kPacks = 1,   // in one access, in the kernel's dtype
-  kShared = 2,  // from the slot: noise, or what the block's first step left there
-  kNone = 4,    // an input of zeros, or an output that is dropped
-  kConstant = 8,
-  kPerRow = 16,      // an upstream gradient with one element for the whole pack
-  kOtherPacks = 32,  // whole, in another dtype
-  kGathered = 64,
+  kPacks = 1 << 1,   // in one access, in the kernel's dtype
+  kShared = 1 << 2,  // from the slot: noise, or what the block's first step left there
+  kNone = 1 << 3,    // an input of zeros, or an output that is dropped
+  kConstant = 1 << 4,
+  kPerRow = 1 << 5,      // an upstream gradient with one element for the whole pack
+  kOtherPacks = 1 << 6,  // whole, in another dtype
+  kGathered = 1 << 7,
   // The sums are in double, but for a 16-bit gradient's terms in one thread.
-  kByRow = 128,
-  kByStraddledRow = 256,
-  kByColumn = 512,
-  kByColumnInFloat = 1024,
-  kTotal = 2048,
+  kByRow = 1 << 8,
+  kByStraddledRow = 1 << 9,
+  kByColumn = 1 << 10,
+  kByColumnInFloat = 1 << 11,
+  kTotal = 1 << 12,
 };
 
 template <class... Ways>

@@ -96,12 +96,10 @@ void write_panels(const Gradient<float, Form> job) {
     if (panel.has_row()) {
       const int64_t row = panel.row();
       const math::RowTerms<float> terms = job.terms ? job.terms[row] : job.terms_of(row);
-      float* const entries = panel.entries();
-#pragma unroll 4
-      for (int i = 0; i < panel.classes; ++i) entries[i] = job.of_class(entries[i], 0, terms);
+      panel.each_entry([&](float& entry) { entry = job.of_class(entry, 0, terms); });
       job.each_hit(
           row, terms, [&](int64_t index) { return index >= 0 && index < panel.classes; },
-          [&](int64_t index, float found) { entries[index] = found; });
+          [&](int64_t index, float found) { panel.entries()[index] = found; });
     }
     panel.store(job.gradient);
   });

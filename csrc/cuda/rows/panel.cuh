@@ -23,6 +23,19 @@ struct Panel {
   TR_DEVICE int64_t row() const { return first + threadIdx.x; }
   TR_DEVICE float* entries() const { return shared() + threadIdx.x * pitch_of(classes); }
 
+  // Calls body(entry) for each class of this thread's row.
+  template <class Body>
+  TR_DEVICE void each_entry(Body body) const {
+    float* entry = entries();
+#pragma unroll 1
+    for (int left = classes / 4; left > 0; --left, entry += 4) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) body(entry[j]);
+    }
+    if (classes & 2) body(entry[0]), body(entry[1]), entry += 2;
+    if (classes & 1) body(entry[0]);
+  }
+
   TR_DEVICE void load(const Table& table) const {
     const void* const from = advance(table.first.data, first * table.strides[0], kType);
     const int gap = table.strides[0] - classes;

@@ -131,10 +131,8 @@ struct Scan {
 template <DType kType, class Form>
 TR_DEVICE void draw_from(const Scan<float, Form>& scan, const Panel<kType>& panel,
                          const Tally<float, Form, kType>& tally) {
-  float* const weights = panel.entries();
   double total = 0;
-#pragma unroll 4
-  for (int i = 0; i < panel.classes; ++i) total += weights[i] = tally.weight_of(weights[i]);
+  panel.each_entry([&](float& entry) { total += entry = tally.weight_of(entry); });
   if (!(total > 0)) scan.watch(kNoMass);
 #pragma unroll 1
   for (int draw = 0; draw < int(scan.picks.draws); ++draw) {
@@ -144,31 +142,25 @@ TR_DEVICE void draw_from(const Scan<float, Form>& scan, const Panel<kType>& pane
     const double threshold = scan.uniforms ? math::threshold(uniform, total) : uniform * total;
     double sum = 0;
     int passed = 0;
-#pragma unroll 4
-    for (int i = 0; i < panel.classes; ++i) passed += (sum += weights[i]) <= threshold;
+    panel.each_entry([&](float weight) { passed += (sum += weight) <= threshold; });
     scan.picks.index[position] = math::smaller(passed, panel.classes - 1);
   }
 }
 
 template <DType kType, class Form>
 void scan_panels(const Scan<float, Form> scan) {
+  const int draws = scan.draws(), scores = !draws || scan.log_prob || scan.entropy || scan.masses;
   for_each_panel<kType>(scan.rows, [=] __device__(const Panel<kType>& panel) {
     if (!panel.has_row()) return;
-    float* const entries = panel.entries();
     Tally<float, Form, kType> tally;
     float low = 0;
-#pragma unroll 4
-    for (int i = 0; i < panel.classes; ++i) {
-      tally.reference = tally.highest(entries[i], tally.reference);
-      low = std::fmin(entries[i], low);
-    }
+    panel.each_entry([&](float entry) {
+      tally.reference = tally.highest(entry, tally.reference);
+      low = std::fmin(entry, low);
+    });
     if (!Form::kIsLogits && low < 0) scan.watch(kNegativeWeight);
-    const bool scores = !scan.draws() || scan.log_prob || scan.entropy || scan.masses;
-    if (scores) {
-#pragma unroll 4
-      for (int i = 0; i < panel.classes; ++i) tally.add(entries[i], scan.entropy);
-    }
-    if (scan.draws()) draw_from(scan, panel, tally);
+    if (scores) panel.each_entry([&](float entry) { tally.add(entry, scan.entropy); });
+    if (draws) draw_from(scan, panel, tally);
     if (scores) scan.conclude(panel.row(), tally.mass(), scan.picks.draws);
   });
 }
