@@ -7,12 +7,6 @@
 namespace torchreparam::cuda {
 namespace {
 
-// The elements of a tile are neighbours in the flat order, which is that of the noise.
-struct Tile {
-  uint32_t first;
-  int count;
-};
-
 // Where a thread's pack starts.
 struct Place {
   uint32_t row, column;
@@ -87,16 +81,16 @@ struct MatrixMap {
     // A thread with no place in the tile gets one past all the elements.
     uint32_t column = piece * matrix.width + in_tile.column;
     if (in_tile.row >= matrix.height || column >= matrix.columns) column = uint32_t{1} << 31;
-    Tile tile{split * matrix.height * matrix.columns + piece * matrix.width,
-              int(matrix.height) * columns_of(matrix, piece)};
+    // The elements of a tile are neighbours in the flat order, which is that of the noise.
+    uint32_t first = split * matrix.height * matrix.columns + piece * matrix.width;
     if (matrix.sums_steps) clear_sums<kCount>(matrix);
     int later = 0;
 #pragma unroll 1
     for (uint32_t top = split * matrix.height; top < matrix.rows; top += matrix.leap, later = 1) {
       const Place place{top + in_tile.row, column};
       const bool inside = place.row * matrix.columns + column < matrix.elements;
-      step(place, inside, later, tile, InputIndices<Pass>{});
-      tile.first += matrix.leap * matrix.columns;
+      step(place, inside, later, first, InputIndices<Pass>{});
+      first += matrix.flat_leap;
       if (!matrix.sums_rows) continue;
       __syncthreads();  // the rows' terms have been written
       write_row_sums<kCount>(matrix, top, piece);
@@ -113,11 +107,11 @@ struct MatrixMap {
 
   // The noise is made while the loads are under way.
   template <int... kInput>
-  TR_DEVICE void step(Place place, bool inside, int later, Tile tile,
+  TR_DEVICE void step(Place place, bool inside, int later, uint32_t first,
                       std::integer_sequence<int, kInput...> indices) const {
     Values in[kInputs<Pass>] = {}, out[kOutputs<Pass>];
     if (inside) (start<kInput>(in[kInput], place, later), ...);
-    (draw<kInput>(tile), ...);
+    (draw<kInput>(first), ...);
     if (!inside) return;
     (finish<kInput>(in[kInput], place, later), ...);
     if (kCount == 8 && kIsShort<Pass> && !matrix.options.formed) {
@@ -146,9 +140,9 @@ struct MatrixMap {
   }
 
   template <int kInput>
-  TR_DEVICE void draw(Tile tile) const {
+  TR_DEVICE void draw(uint32_t first) const {
     if constexpr (kMayBeNoise<Pass, kInput>) {
-      if (matrix.draws) noise().template make<kNoise<Pass, kInput>>(tile.first, tile.count);
+      if (matrix.draws) noise().template make<kNoise<Pass, kInput>>(first, matrix.area);
     }
   }
 

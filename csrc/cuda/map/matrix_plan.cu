@@ -42,6 +42,7 @@ class MatrixPlanner {
     matrix_.splits = std::max<int64_t>(
         1, matrix_.sums_steps ? splits_for(pieces, steps) : blocks_for(pieces * steps) / pieces);
     matrix_.leap = matrix_.splits * matrix_.height;
+    matrix_.flat_leap = matrix_.leap * matrix_.columns;
     for (int i = 0; steps > matrix_.splits && i < map_.input_count; ++i) hold(matrix_.sides[i]);
     for (int i = map_.input_count; i < map_.operand_count(); ++i) share(matrix_.sides[i]);
     kernels_.matrix(matrix_, dtype_, pieces * matrix_.splits, shared_bytes_);
@@ -55,13 +56,18 @@ class MatrixPlanner {
     if (elements % pack_ != 0 || elements > kMostElements) return false;
     const int64_t columns = map_.dims == 1 ? std::min(elements, tile) : map_.sizes[0];
     // Whole packs keep the next tile aligned.
-    const int64_t unit = pack_ / std::gcd(columns, int64_t{pack_}), width = std::min(columns, tile);
+    const int64_t unit = pack_ / std::gcd(columns, int64_t{pack_});
+    // The pieces of a long row are about equal, for the last one makes as much noise as any.
+    const int64_t even =
+        round_up(divide_up(columns, divide_up(columns, tile)), math::kBlockElements<float>);
+    const int64_t width = std::min(columns, even);
     const int64_t rows = divide_up(elements, columns);
     matrix_.rows = rows;
     matrix_.columns = columns;
     matrix_.elements = elements;
-    matrix_.height = std::min(tile / width, rows) / unit * unit;
+    matrix_.height = std::min(std::max<int64_t>(tile / columns, 1), rows) / unit * unit;
     matrix_.width = width;
+    matrix_.area = matrix_.height * width;
     matrix_.inverse_width = divide_up(1 << Matrix::kShift, width);
     matrix_.pieces = divide_up(columns, width);
     matrix_.first_sum = map_.operand_count();

@@ -65,12 +65,12 @@ struct Matrix {
   static constexpr int kShift = 22;
 
   uint32_t rows, columns;
-  uint32_t elements;       // the last row of a flat array may be short
-  uint32_t height, width;  // of a tile
+  uint32_t elements;             // the last row of a flat array may be short
+  uint32_t height, width, area;  // of a tile
   uint32_t inverse_width;  // 2^kShift / width, rounded up: exact enough for the places of a tile
   uint32_t pieces, splits;
-  uint32_t leap;           // the rows from one step of a block to its next
-  int first_sum, end_sum;  // the outputs that are summed lie among these sides
+  uint32_t leap, flat_leap;  // the rows, and the elements, from one step of a block to its next
+  int first_sum, end_sum;    // the outputs that are summed lie among these sides
   int draws, sums_rows, sums_steps;
   int straddles;  // whether a pack may reach into the next row
   math::Options options;
