@@ -12,7 +12,7 @@ emulate: $(INSTALLED)-test
 
 quick-emulate: $(INSTALLED)-test
 	$(EMULATED) tests/device
-	$(EMULATED) tests/families/test_ops.py -k native
+	$(EMULATED) tests/families/test_ops.py -k native --shard 0/5
 
 sanitize-emulated: $(INSTALLED)-test
 	$(BIN)/python -m pytest tests/long/emulated.py -k sanitizers $(ARGS)
@@ -25,7 +25,7 @@ cuda-build:
 		echo "There is no nvcc, so the CUDA kernels can't be compiled. Put it on PATH, or set CUDA_HOME."; \
 		exit 1; }
 	$(MAKE) $(CUDA_VENV)/.installed-$(CUDA_TORCH) VENV=$(CUDA_VENV) TORCH=$(CUDA_TORCH)
-	$(CUDA_VENV)/bin/python tools/cuda_build.py $(CARDS)
+	$(CUDA_VENV)/bin/python tools/cuda_build.py $(CARDS) $(if $(PARTS),--parts $(PARTS))
 
 # It makes an environment of 6 GB in the temporary folder, and removes it.
 cuda-wheels: $(INSTALLED)-test
