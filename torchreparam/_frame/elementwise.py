@@ -51,17 +51,17 @@ class Elementwise(Sampling, Parameters):
         return super().entropy() if self._ops.entropy is None else self._entropy(0)
 
     def _drawn(self, asked: DrawRequest) -> tuple[Tensor, Any]:
-        op = self._op_for(asked)
-        if op is None:
-            return draw_then_score(self, asked)
-        if asked.is_scored or asked.method == "rsample":
-            return self._draw(op, asked, 0)
+        if asked.is_scored:
+            op = self._op_for(asked)
+            return draw_then_score(self, asked) if op is None else self._draw(op, asked, 0)
+        if asked.method == "rsample":
+            return self._draw(self._ops.rsample, asked, 0)
         with torch.no_grad():
-            return self._draw(op, asked, 0)
+            return self._draw(self._ops.rsample, asked, 0)
 
     def _op_for(self, asked: DrawRequest) -> Op | None:
-        """One that draws and scores at once must be able to stand for the two calls."""
-        if asked.is_scored and self._overrides(asked.method, "log_prob"):
+        """The op that draws and scores at once, if one may stand for the two calls."""
+        if self._overrides(asked.method, "log_prob"):
             return None
         return self._ops.drawing(asked.method, asked.is_scored, asked.path_only)
 
