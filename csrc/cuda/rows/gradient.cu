@@ -75,7 +75,8 @@ struct Gradient {
 // These two write each class as if it were not hit, and then the same thread mends those that are.
 template <DType kType, class Form>
 void write_stretches(const Gradient<float, Form> job) {
-  for_each_team<kHalfResident>(
+  // The gradient of a weight takes divisions and a log, and more registers.
+  for_each_team<kHalfResident - !Form::kIsLogits>(
       job.rows.all_parts(), kWarp, [=] __device__(const Team& team, int64_t row) {
         if (!team.live) return;
         const int64_t part = job.rows.parts.split(row);
