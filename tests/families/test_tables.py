@@ -54,8 +54,11 @@ def ops_run_by(rows, monkeypatch):
 
 def test_the_rows_run_every_op(backend, monkeypatch):
     names = {op.name for op in OPS}
-    expected = (names, set()) if backend == "native" else (set(), names)
-    assert ops_run_by([row for row in ROWS if not row.sums], monkeypatch) == expected
+    later, at_once = ops_run_by([row for row in ROWS if not row.sums], monkeypatch)
+    if backend == "native":
+        assert (later, at_once) == (names, set())
+    else:  # The formula of an op with a gradient by hand waits for `create_graph`.
+        assert later | at_once == names and later <= {op.name for op in OPS if op.by_hand}
 
 
 def test_the_rows_that_sum_run_every_op_that_can(backend, monkeypatch):
