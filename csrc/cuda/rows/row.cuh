@@ -233,7 +233,8 @@ TR_DEVICE Mass weigh(const Team& team, Chunk<T>& entries, bool with_moment, Watc
   return tally.mass();
 }
 
-// Each row's mass, without its moment.
+// Each row's mass, without its moment. Equal rows get equal bits, wherever they lie, so that the KL
+// between them is 0.
 void find_masses(const Rows& rows, bool in_double, Watch watch, Mass* masses);
 
 // Sets each row's flag to whether any of its draws has an upstream gradient other than 0.

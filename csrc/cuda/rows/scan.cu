@@ -283,10 +283,13 @@ void score_picks(const Scan<T, Form> scan) {
   });
 }
 
+// Panels and stretches add up a row in an order that depends on where it lies.
+enum class Order { kQuickest, kByShape };
+
 template <class T, class Form>
-void scan_at_once(const Scan<T, Form>& scan) {
+void scan_at_once(const Scan<T, Form>& scan, Order order) {
   if constexpr (sizeof(T) == 4) {
-    if (has_panels(scan.rows)) {
+    if (order == Order::kQuickest && has_panels(scan.rows)) {
       return with_dtype(scan.rows.first.dtype,
                         [&](auto type) { scan_panels<decltype(type)::value>(scan); });
     }
@@ -295,9 +298,9 @@ void scan_at_once(const Scan<T, Form>& scan) {
 }
 
 template <class T, class Form>
-void weigh_long_rows(const Scan<T, Form>& scan) {
+void weigh_long_rows(const Scan<T, Form>& scan, Order order) {
   if constexpr (sizeof(T) == 4) {
-    if (has_stretches(scan.rows)) {
+    if (order == Order::kQuickest && has_stretches(scan.rows)) {
       return with_dtype(scan.rows.first.dtype,
                         [&](auto type) { weigh_stretches<decltype(type)::value>(scan); });
     }
@@ -306,7 +309,7 @@ void weigh_long_rows(const Scan<T, Form>& scan) {
 }
 
 template <class T, class Form>
-void run_scan(const RowScan& job, Watch watch) {
+void run_scan(const RowScan& job, Watch watch, Order order) {
   Scan<T, Form> scan{Table::of(job.rows),
                      job.picks,
                      job.key,
@@ -316,23 +319,23 @@ void run_scan(const RowScan& job, Watch watch) {
                      job.masses,
                      math::log(job.rows.floor),
                      watch};
-  if (scan.is_fused()) return scan_at_once(scan);
+  if (scan.is_fused()) return scan_at_once(scan, order);
   const int64_t parts = scan.rows.is_short() ? 0 : scan.rows.all_parts();
   const Scratch<Mass> masses(job.masses ? 0 : job.rows.count), part_masses(parts);
   const Scratch<uint64_t> part_sums(scan.draws() ? parts : 0);
   if (!job.masses) scan.masses = masses.data();
   scan.parts = part_masses.data();
   scan.part_sums = part_sums.data();
-  scan.rows.is_short() ? scan_short_rows(scan) : weigh_long_rows(scan);
+  scan.rows.is_short() ? scan_short_rows(scan) : weigh_long_rows(scan, order);
   if (!scan.rows.is_short()) join_parts(scan);
   if (scan.draws()) job.picks.draws <= scan.rows.parts.size ? draw_few(scan) : draw_many(scan);
   if (scan.log_prob) score_picks(scan);
 }
 
-void run_scan(const RowScan& scan, bool in_double, Watch watch) {
+void run_scan(const RowScan& scan, bool in_double, Watch watch, Order order = Order::kQuickest) {
   with_types(scan.rows, [&](auto real, auto form) {
     using Form = decltype(form);
-    (in_double ? run_scan<double, Form> : run_scan<decltype(real), Form>)(scan, watch);
+    (in_double ? run_scan<double, Form> : run_scan<decltype(real), Form>)(scan, watch, order);
   });
 }
 
@@ -345,7 +348,7 @@ void clear(int* flag) {
 void find_masses(const Rows& rows, bool in_double, Watch watch, Mass* masses) {
   RowScan scan{rows};
   scan.masses = masses;
-  run_scan(scan, in_double, watch);
+  run_scan(scan, in_double, watch, Order::kByShape);
 }
 
 uint32_t run(const RowScan& scan) {
