@@ -7,6 +7,7 @@ import gc
 import itertools
 import math
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -156,24 +157,49 @@ def test_a_row_that_is_left_out_has_no_gradient(sight, name):
     )
 
 
-def test_an_edit_before_backward_matters_only_to_a_second_derivative():
-    value, raw = torch.ones(3), torch.zeros(3, requires_grad=True)
-    loss = tr.Normal(-1.0, log_scale=raw).log_prob(value).sum()
-    value.add_(5)
-    raw.detach().add_(1)
-    assert torch.autograd.grad(loss, raw, retain_graph=True)[0].tolist() == [3] * 3
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        torch.autograd.grad(loss, raw, create_graph=True)
+EDITED_CALLS = {
+    "log_prob": lambda D, a, b: D.Normal(a, 0.5).log_prob(b),
+    "kl": lambda D, a, b: D.kl_divergence(D.Normal(a, b), D.Normal(b, a)),
+    "entropy": lambda D, a, b: D.Categorical(logits=a).entropy() * b.sum(),
+    "rows' kl": lambda D, a, b: D.kl_divergence(D.Categorical(logits=a), D.Categorical(logits=b)),
+    "counts": lambda D, a, b: D.Multinomial(logits=a).log_prob(a.new_ones(3)) * b.sum(),
+}
 
 
-def test_backward_lets_go_of_the_inputs():
+@pytest.mark.parametrize("name", EDITED_CALLS)
+@pytest.mark.parametrize("saving", ["plain", "offloaded", "checkpoint"])
+def test_an_edit_before_backward_changes_no_derivative(name, saving):
+    leaf = torch.tensor([[0.5, 1, 2], [1.5, 0.7, 0.9]], dtype=torch.float64, requires_grad=True)
+
+    def loss(x):
+        a, b = x[0] * 2, x[1] * 2
+        score = EDITED_CALLS[name](tr, a, b)
+        a.mul_(3), b.add_(1)
+        return score.sin().sum()
+
+    def derivatives(total):
+        (first,) = torch.autograd.grad(total, leaf, create_graph=True)
+        return first, *torch.autograd.grad(first.square().sum(), leaf)
+
+    with torch.autograd.graph.save_on_cpu() if saving == "offloaded" else nullcontext():
+        ours = checkpoint(loss, leaf, use_reentrant=False) if saving == "checkpoint" else loss(leaf)
+    theirs = EDITED_CALLS[name](torch.distributions, *(leaf * 2)).sin().sum()
+    assert_close(derivatives(ours), derivatives(theirs))
+
+
+def test_a_constant_scale_may_be_annealed_before_backward():
+    loc, scale = torch.zeros(3, requires_grad=True), torch.full((3,), 2.0)
+    value, log_prob = tr.Normal(loc, scale).rsample_and_log_prob()
+    scale.mul_(0.9)
+    assert torch.autograd.grad((value + log_prob).sum(), loc)[0].tolist() == [1] * 3
+
+
+def test_the_graph_does_not_hold_the_inputs():
     value, loc = torch.ones(3), torch.zeros(3, requires_grad=True)
     loss, alive = tr.Normal(loc, 1.0).log_prob(value).sum(), weakref.ref(value)
     del value
     gc.collect()
-    assert alive() is not None
-    loss.backward()
-    assert alive() is None
+    assert alive() is None and torch.autograd.grad(loss, loc)[0].tolist() == [1] * 3
 
 
 def test_a_second_derivative_under_a_checkpoint():
@@ -220,14 +246,14 @@ class Calls(TorchDispatchMode):
 # On a CPU and on the meta device, which takes a GPU's way and refuses any read-back.
 MOST_CALLS = {
     "rsample": (4, 4),
-    "log_prob": (22, 24),
+    "log_prob": (24, 26),
     "both": (20, 20),
-    "kl": (36, 37),
-    "squashed": (60, 58),
-    "categorical": (46, 50),
-    "categorical_kl": (33, 45),
+    "kl": (39, 40),
+    "squashed": (61, 59),
+    "categorical": (45, 49),
+    "categorical_kl": (34, 46),
     "permutation": (68, 147),
-    "counts": (119, 96),
+    "counts": (120, 97),
 }
 
 

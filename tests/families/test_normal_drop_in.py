@@ -135,11 +135,14 @@ def test_parameters_may_be_edited_after_rsample():
     torch.testing.assert_close(torch.autograd.grad(value.sum(), scale)[0], value.detach())
 
 
-def test_editing_a_tensor_that_backward_needs_is_an_error():
+def test_editing_a_tensor_that_backward_needs_is_an_error_or_harmless():
     scale = torch.ones(9, requires_grad=True)
     log_prob = tr.Normal(0.0, scale).log_prob(torch.ones(9))
     with torch.no_grad():
         scale.mul_(3)
+    if tr.backend() == "torch":  # which has a copy; the slope is 0 where value = scale
+        assert torch.autograd.grad(log_prob.sum(), scale)[0].tolist() == [0] * 9
+        return
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         log_prob.sum().backward()
 

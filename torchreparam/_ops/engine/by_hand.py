@@ -49,8 +49,10 @@ class ByHand:
         self.forward, self.backward = forward, backward
         self.constants, self.in_rows = constants, in_rows
 
-    def __call__(self, formula: Formula, inputs: Sequence[Input]) -> Sequence[Tensor]:
-        """`formula(*inputs)`."""
+    def __call__(
+        self, formula: Formula, inputs: Sequence[Input], noise: Tensor | None = None
+    ) -> Sequence[Tensor]:
+        """`formula(*inputs)`. `noise` says which input is that."""
         tensors = [tensor_of(each) for each in inputs]
         if not _are_ordinary(tensors):
             return self.by_formula(formula, inputs)
@@ -61,6 +63,16 @@ class ByHand:
             return self.by_formula(formula, inputs)
         with torch.no_grad():
             outputs, kept = self.forward(*inputs)
+        # Backward gets copies, since the caller may edit an input where torch would have saved a
+        # result made from it, such as `value - loc`. Noise and classes are saved by torch too.
+        copies = {
+            id(each): each.clone()
+            for each in tensors
+            if each is not noise and each.is_floating_point()
+        }
+        tensors = [copies.get(id(each), each) for each in tensors]
+        pairs = [(each, tensor_of(each)) for each in kept]
+        kept = [with_tensor(each, copies.get(id(own), own)) for each, own in pairs]
         # With one node for all, a hook on an unused output would be called with None.
         return [
             output
@@ -103,12 +115,7 @@ class _Node(torch.autograd.Function):
         ctx.inputs = [with_tensor(each, None) for each in inputs]
         ctx.kept = [with_tensor(each, None) for each in kept]
         ctx.shapes = [each.shape for each in tensors]
-        ctx.is_hooked = _torch_private.has_saved_tensor_hooks()
-        if ctx.is_hooked:
-            for_formula = [each.clone() if each.is_inference() else each for each in tensors]
-        else:
-            for_formula = [_peg_for(tensors)]
-        ctx.save_for_backward(*map(tensor_of, kept), *for_formula)
+        ctx.save_for_backward(*map(tensor_of, kept), *tensors)
         return output
 
     @staticmethod
@@ -121,8 +128,7 @@ class _Node(torch.autograd.Function):
                 inputs = [*map(with_tensor, ctx.inputs, tensors)]
                 return [by_hand.by_formula(ctx.formula, inputs)[ctx.place]]
 
-            tensors = saved[len(ctx.kept) :] if ctx.is_hooked else _hung_on(saved[-1])
-            return None, *gradients_of(output, tensors, needed, upstream)
+            return None, *gradients_of(output, saved[len(ctx.kept) :], needed, upstream)
         kept = [with_tensor(each, saved[at]) for at, each in enumerate(ctx.kept)]
         makers = by_hand.backward[ctx.place](*upstream, *kept)
         found = [makers[at]() if need and makers[at] else None for at, need in enumerate(needed)]
@@ -149,24 +155,3 @@ def _finished(
                 if in_rows and left_out.shape[-1] != 1:
                     left_out = left_out.all(-1, keepdim=True)
             yield each.masked_fill_(left_out, 0)
-
-
-def _peg_for(tensors: Sequence[Tensor]) -> Tensor:
-    """What is saved in place of the inputs, which are needed only if the formula has to run.
-
-    Autograd would refuse any backward pass once one of them was edited. So they hang on an empty
-    tensor, and go when autograd lets go of that. Hooks on saved tensors would lose them: those get
-    the inputs themselves, whose versions autograd then does not check.
-    """
-    peg = tensors[0].new_empty(0)
-    vars(peg).update(tensors=tensors, versions=_torch_private.versions_of(*tensors))
-    return peg
-
-
-def _hung_on(peg: Any) -> Sequence[Tensor]:
-    if _torch_private.versions_of(*peg.tensors) != peg.versions:
-        raise RuntimeError(
-            "a value or a parameter has been modified by an inplace operation, and this backward "
-            "pass needs it as it was: give the distribution a clone"
-        )
-    return peg.tensors

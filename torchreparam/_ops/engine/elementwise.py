@@ -174,8 +174,10 @@ class Op:
         found: Sequence[Tensor]
         if self.is_linear and is_drawn and not any(forms):
             found = formula(*inputs)  # Its derivatives are 1 and the noise, so it needs no gates.
+        elif self.by_hand is None or is_alone:
+            found = by_element(formula, inputs)
         else:
-            found = (by_element if is_alone else self.by_hand or by_element)(formula, inputs)
+            found = self.by_hand(formula, inputs, noise)
         for position, output in enumerate(found):
             # A size that is 1 while a trace is made may be larger when it runs.
             if output.shape != tuple(shape) or torch.jit.is_tracing():

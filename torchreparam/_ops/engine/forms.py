@@ -60,10 +60,6 @@ class Positive(NamedTuple):
             is_exp, raw, Positive(raw.masked_fill(is_exp, 0), self.form).value().log()
         )
 
-    def kept(self) -> "Positive":
-        """For a gradient by hand. Where torch would have saved `exp(raw)`, raw may be edited."""
-        return self if self.form is None else Positive(self.tensor.clone(), self.form)
-
     def from_log(self, gradient: Tensor) -> Tensor:
         """The raw tensor's gradient, from that of the log. It is by hand, as is the next."""
         raw = self.tensor

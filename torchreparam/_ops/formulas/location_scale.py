@@ -87,7 +87,7 @@ class LocationScale(ABC):
     def by_hand(self) -> dict[str, ByHand]:
         def draw(noise: Tensor, loc: Tensor, scale: Positive) -> Forward:
             z = self.standard(noise)
-            return [loc + scale.value() * z], (z, scale.kept())
+            return [loc + scale.value() * z], (z, scale)
 
         def draw_and_score(noise: Tensor, loc: Tensor, scale: Positive) -> Forward:
             (value,), kept = draw(noise, loc, scale)
@@ -95,7 +95,7 @@ class LocationScale(ABC):
 
         def score(value: Tensor, loc: Tensor, scale: Positive) -> Forward:
             z = standardized(value, loc, scale)
-            return [self.log_density(z, scale.log())], (z, scale.kept())
+            return [self.log_density(z, scale.log())], (z, scale)
 
         def of_draw(gradient: Tensor, z: Tensor, scale: Positive) -> Backward:
             return None, lambda: gradient, lambda: scale.from_value(gradient * z)

@@ -99,13 +99,13 @@ def _is_moderate(scale: Positive) -> bool:
 def _kl_of_logs_by_hand(p_loc: Tensor, p: Positive, q_loc: Tensor, q: Positive) -> Forward:
     z, log_ratio = standardized(p_loc, q_loc, q), p.log() - q.log()
     if z.dtype == widest_dtype(z):
-        return [_kl(z, log_ratio)], (z, (log_ratio * 2).expm1(), p.kept(), q.kept())
+        return [_kl(z, log_ratio)], (z, (log_ratio * 2).expm1(), p, q)
     wide = log_ratio.double()
     stretch = (wide * 2).expm1_()
     of_scales = (stretch * 0.5).sub_(wide.clamp_(max=1000.0)).float()  # not inf - inf
     # So near r = 1, even float64 has too few digits, and the series needs one term.
     of_scales = torch.where(log_ratio.abs() < 2.0**-25, log_ratio.square(), of_scales)
-    return [torch.addcmul(of_scales, z * 0.5, z)], (z, stretch.float(), p.kept(), q.kept())
+    return [torch.addcmul(of_scales, z * 0.5, z)], (z, stretch.float(), p, q)
 
 
 def _kl_of_scales_by_hand(p_loc: Tensor, p: Positive, q_loc: Tensor, q: Positive) -> Forward:

@@ -117,7 +117,7 @@ def by_hand() -> dict[str, ByHand]:
         middle = torch.add(low * 0.5, high, alpha=0.5)  # `lerp` needs both choices to be finite
         value = from_bound.lerp_((width * 0.5 * tanh).add_(middle), is_central)
         log_prob = normal.log_density(noise, scale.log()) - _log_slope(u, width)
-        return (value, log_prob), (noise, scale.kept(), tanh, near_share, to_bound)
+        return (value, log_prob), (noise, scale, tanh, near_share, to_bound)
 
     def of_draw(gradient: Tensor, *kept: Any) -> Backward:
         noise, scale, _, near_share, to_bound = kept
