@@ -130,6 +130,15 @@ def test_the_kl_of_close_log_scales_keeps_its_digits(dtype):
     assert_close(found, exact.to(dtype), rtol=4 * torch.finfo(dtype).eps, atol=0)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_gradient_of_a_kl_to_an_infinite_scale_is_its_limit(dtype):
+    def call(*given):
+        return [tr.kl_divergence(tr.Normal(*given[:2]), tr.Normal(*given[2:]))]
+
+    found = step(call, torch.tensor([1, 2, 0, INF], dtype=dtype))
+    assert [each.item() for each in found] == [INF, 0, -0.5, 0, 0]
+
+
 ROW_CALLS = {
     "scores": lambda p, _: tr.Categorical(logits=p).log_prob_and_entropy(torch.tensor([[0], [2]])),
     "kl": lambda p, q: [tr.kl_divergence(tr.Categorical(logits=p), tr.Categorical(logits=q))],

@@ -112,7 +112,9 @@ def _kl_of_scales_by_hand(p_loc: Tensor, p: Positive, q_loc: Tensor, q: Positive
     z = standardized(p_loc, q_loc, q)
     if z.dtype == widest_dtype(z):
         difference = p.tensor - q.tensor
-        kl, excess = _kl(z, log_of_ratio(p.tensor, q.tensor, difference)), difference / q.tensor
+        kl = _kl(z, log_of_ratio(p.tensor, q.tensor, difference))
+        largest = torch.finfo(z.dtype).max
+        excess = difference.clamp(min=-largest) / q.tensor.clamp(max=largest)  # not inf / inf
         return [kl], (z, (excess + 2).mul_(excess), p, q)
     ratio = p.tensor.double() / q.tensor.double()
     excess = ratio - 1
