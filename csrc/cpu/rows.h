@@ -11,6 +11,9 @@ namespace torchreparam::cpu {
 uint32_t run(const RowScan& scan);
 uint32_t run(const RowGradient& job);
 uint32_t run(const RowCounts& job);
+void run(const RowFilter& job);
+void run(const MaskPacking& job);
+void run(const ListPacking& job);
 
 inline bool are_valid(const Rows& rows) { return run(RowScan{rows}) == 0; }
 

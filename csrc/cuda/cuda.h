@@ -24,6 +24,9 @@ void philox_words(const math::Key& key, int64_t count, uint32_t* words);
 [[gnu::weak]] uint32_t find_gradient(const CountScore& job, const double* upstream, void* gradient);
 [[gnu::weak]] uint32_t find_kl(const RowPairs& pairs, void* kl);
 [[gnu::weak]] void run(const PairGradient& job);
+[[gnu::weak]] void run(const RowFilter& job);
+[[gnu::weak]] void run(const MaskPacking& job);
+[[gnu::weak]] void run(const ListPacking& job);
 
 // Whether a scan of these rows would find no fault.
 [[gnu::weak]] bool are_valid(const Rows& rows);

@@ -6,8 +6,31 @@
 
 #include "loops/map.h"
 #include "math/rows/categorical_kl.h"
+#include "math/rows/kept.h"
 
 namespace torchreparam {
+
+// A number for each row, or one for all.
+struct PerRow {
+  double value;
+  const double* each = nullptr;
+  int64_t step = 0;  // 1, or 0 if `each` holds a single number
+
+  TR_INLINE double operator[](int64_t row) const { return each ? each[row * step] : value; }
+};
+
+// What makes logits into a distribution other than their softmax. A loop reads a class that is not
+// kept as masked, whatever it holds, and gives it a gradient of 0. Draws without replacement and
+// counts take no options.
+struct RowOptions {
+  PerRow scale{1};
+  const uint32_t* kept = nullptr;
+  int64_t kept_step = 0;  // in words: a row's, or 0 if all the rows keep the same classes
+
+  TR_INLINE const uint32_t* kept_of(int64_t row) const { return kept + row * kept_step; }
+  TR_INLINE bool are_given() const { return kept || scale.each || scale.value != 1; }
+  bool differ_by_row() const { return kept_step != 0 || scale.step != 0; }
+};
 
 // One parameter tensor. Dimensions run from the innermost, which is the classes'. None is empty.
 struct Rows {
@@ -19,6 +42,7 @@ struct Rows {
   int64_t strides[kMaxDims];  // in elements
   int64_t count;
   double floor;  // the least probability whose log is taken, if the rows are weights
+  RowOptions options;
 
   TR_INLINE int64_t classes() const { return sizes[0]; }
 
@@ -69,6 +93,27 @@ struct RowGradient {
   const void* of_log_prob;
   const void* of_entropy;
   void* gradient;  // dense, and in the rows' dtype
+};
+
+// Narrows what each row of logits keeps. `kept` is dense. A row with NaN or +inf stays as it is, so
+// that the fault shows when the row is used.
+struct RowFilter {
+  Rows rows;
+  PerRow top_k, top_p, min_p;
+  uint32_t* kept;
+};
+
+// The kept set that bools stand for. `mask.dtype` means nothing.
+struct MaskPacking {
+  Rows mask;
+  uint32_t* kept;
+};
+
+// The same for `length` class indices a row, which are dense. One that is out of range is padding.
+struct ListPacking {
+  const int64_t* index;
+  int64_t rows, length, classes;
+  uint32_t* kept;
 };
 
 // Multinomial counts, of shape (draws, rows, classes), from totals of shape (draws, rows).

@@ -7,6 +7,7 @@
 #include "ops/rows/categorical.h"
 #include "ops/rows/categorical_kl.h"
 #include "ops/rows/counts.h"
+#include "ops/rows/kept.h"
 
 namespace torchreparam::ops {
 namespace {
@@ -57,7 +58,14 @@ void bind_rows(py::module_& module) {
   bind(module, "draw_classes", draw_classes);
   bind(module, "classes_of_key", classes_of_key);
   bind(module, "classes_at", classes_at);
+  bind(module, "scores_forward", scores_forward);
+  bind(module, "scores_backward", scores_backward);
   bind(module, "categorical_kl", categorical_kl);
+  bind(module, "kl_forward", kl_forward);
+  bind(module, "kl_backward", kl_backward);
+  bind(module, "pack_mask", pack_mask);
+  bind(module, "pack_classes", pack_classes);
+  bind(module, "filter_classes", filter_classes);
   bind(module, "draw_counts", draw_counts);
   bind(module, "counts_of_key", counts_of_key);
   bind(module, "counts_log_prob", counts_log_prob);

@@ -64,14 +64,16 @@ def assert_agree(call, parameters, *constants, slack=8):
 def check_scores(rows, is_logits, draws):
     shape = (draws, len(rows))
     index, expected = on_both(
-        lambda kernels, *given: kernels.classes_of_key(*given, int(is_logits), shape),
+        lambda kernels, *given: kernels.classes_of_key(*given, int(is_logits), shape, None),
         make_key(),
         rows,
     )
     assert torch.equal(index, expected)
     request = is_logits | ops.LOG_PROB | ops.ENTROPY
     assert_agree(
-        lambda kernels, x, i: kernels.score_classes(x, request, i), [rows], index.to(rows.device)
+        lambda kernels, x, i: kernels.score_classes(x, request, i, None),
+        [rows],
+        index.to(rows.device),
     )
 
 
@@ -110,7 +112,9 @@ def test_draws_without_replacement(classes, draws, is_logits, dtype):
     request, shape = is_logits | ops.LOG_PROB | ops.DRAWS_LAST | ops.DISTINCT, (len(rows), draws)
     torch.manual_seed(1)
     index, expected = on_both(
-        lambda kernels, *given: kernels.classes_of_key(*given, request, shape), make_key(), rows
+        lambda kernels, *given: kernels.classes_of_key(*given, request, shape, None),
+        make_key(),
+        rows,
     )
     assert torch.equal(index, expected)
 
@@ -118,7 +122,7 @@ def test_draws_without_replacement(classes, draws, is_logits, dtype):
         if x.is_cpu:
             return ops.categorical(request, index, x)
         torch.manual_seed(1)
-        return kernels.draw_classes(x, request, shape, None)[1:]
+        return kernels.draw_classes(x, request, shape, None, None)[1:]
 
     assert_agree(log_prob, [rows], slack=64)
 
@@ -154,7 +158,10 @@ def test_kl(is_logits, q_is_logits, dtype):
         p, q = make_rows(classes, is_logits, dtype), make_rows(classes, q_is_logits, dtype)
         for pair in (p, q), (p[:2, None], q[:3]):
             assert_agree(
-                lambda kernels, a, b: [kernels.categorical_kl(a, is_logits, b, q_is_logits)], pair
+                lambda kernels, a, b: [
+                    kernels.categorical_kl(a, (is_logits, None), b, (q_is_logits, None), False)
+                ],
+                pair,
             )
 
 
@@ -212,7 +219,9 @@ def test_hits_at_the_edges_of_each_part_and_for_each_alignment(classes, dtype):
         torch.tensor(edges).split(7), [rows, LAYOUTS["misaligned"](rows)]
     ):
         twice = torch.cat([index, index[:1]])[:, None].expand(-1, 8)
-        assert_agree(lambda kernels, x, i: kernels.score_classes(x, request, i), [given], twice)
+        assert_agree(
+            lambda kernels, x, i: kernels.score_classes(x, request, i, None), [given], twice
+        )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -222,7 +231,7 @@ def test_the_hardwares_exp2_leaves_a_rows_total_within_its_bound(classes, dtype)
     rows = (torch.randn(5, classes) * spreads).to(dtype).requires_grad_()
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        kernels_for(rows, part=ROWS).score_classes(rows, ops.LOGITS | ops.ENTROPY, None)
+        kernels_for(rows, part=ROWS).score_classes(rows, ops.LOGITS | ops.ENTROPY, None, None)
     reference, total, _ = saved[-1].cpu().T
     exact = (rows.detach().cpu().double() - reference[:, None]).exp().sum(-1)
     torch.testing.assert_close(total, exact, rtol=1e-6, atol=0)

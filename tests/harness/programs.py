@@ -72,6 +72,15 @@ def kl(a, b):
     )
 
 
+def filtered(a, b):
+    options = {"mask": (b > -1) | (a == a.amax(-1, keepdim=True)), "dtype": a.dtype, **CHECKED}
+    q = tr.Categorical(logits=a, temperature=0.7, top_k=3, top_p=0.9, min_p=0.05, **options)
+    warm = tr.Categorical(logits=b, temperature=a.detach()[:, 0].exp(), **CHECKED)
+    value, log_prob = q.sample_and_log_prob()
+    both = q.log_prob_and_entropy(value, ignore_index=0)
+    return value, log_prob, *both, tr.kl_divergence(q, warm), q.mode
+
+
 def categorical(a, b):
     q, of_weights = tr.Categorical(logits=a, **CHECKED), tr.Categorical(b.exp(), **CHECKED)
     index = q.sample((2,))
@@ -174,6 +183,7 @@ FUNCTIONS = [
     independent,
     kl,
     categorical,
+    filtered,
     multinomial,
     counts,
     estimators,

@@ -75,7 +75,34 @@ TOTALS = tensor(
 )
 DISTINCT = ops.LOG_PROB | ops.DRAWS_LAST | ops.DISTINCT
 # It asks for draws of shape (*batch, draws), or for what can't be done.
-DRAW = integer(0, ops.DRAWS_LAST, ops.DISTINCT, DISTINCT ^ ops.LOG_PROB)
+DRAW = integer(ops.LOGITS, 0, ops.DRAWS_LAST, ops.DISTINCT, DISTINCT ^ ops.LOG_PROB)
+SCORE = integer(
+    ops.LOGITS | ops.LOG_PROB,
+    ops.LOG_PROB,
+    ops.LOGITS,
+    ops.LOGITS | DISTINCT,
+    ops.LOGITS | ops.LOG_PROB | ops.DRAWS_LAST,
+)
+VALUE = tensor(torch.tensor([0, 2]), torch.tensor([0]), torch.tensor([0, 3]), torch.tensor([-1, 0]))
+ALL = torch.full((2, 1), 7, dtype=torch.int32)
+
+
+def without(argument, *allowed):
+    return Argument(argument.right, [x for x in argument.wrong if not any(x is y for y in allowed)])
+
+
+def numbers():
+    column = torch.ones(2, 1, dtype=torch.float64)
+    wrong = column.float(), column[:, 0], column.expand(2, 2), column.new_ones(3, 1), column.sum()
+    found = tensor(column, *wrong)
+    return Argument(column, [x for x in found.wrong if not isinstance(x, float)])
+
+
+KEPT = without(tensor(ALL, ALL.long(), ALL.bool(), ALL.expand(2, 2), ALL.new_ones(3, 1)), None)
+OPTIONS = without(one_of([numbers(), KEPT]), None)
+SIDE = one_of([Argument(True, [False, "a"]), OPTIONS])
+OTHER_ROWS = floats(ONES, ONES[:, :1], ONES[:, :2], torch.ones(3, 3))
+UPSTREAM = tensor(torch.ones(2), torch.ones(3), ONES)
 
 
 def arguments_of_op(count):
@@ -126,17 +153,28 @@ BINDINGS = {op.name: elementwise(op) for op in OPS} | {
     "philox_words": [KEY, integer(64, -64, 63, 2**62)],
     "rows_are_valid": [ROWS, FLAG],
     "classes_are_valid": [tensor(torch.tensor([0, 2]), ONES), integer(3, 0, -1)],
-    "score_classes": [
-        ROWS,
-        integer(ops.LOG_PROB, 0, ops.ENTROPY, ops.LOG_PROB | ops.DRAWS_LAST, DISTINCT),
-        tensor(
-            torch.tensor([0, 2]), torch.tensor([0]), torch.tensor([0, 3]), torch.tensor([-1, 0])
-        ),
+    "score_classes": [ROWS, SCORE, VALUE, OPTIONS],
+    "scores_forward": [ROWS, SCORE, VALUE, OPTIONS],
+    "scores_backward": [
+        *(ROWS, SCORE, VALUE, OPTIONS, tensor(ONES.double())),
+        *[without(UPSTREAM, None)] * 2,
     ],
-    "draw_classes": [ROWS, DRAW, BATCH, GENERATOR],
-    "classes_of_key": [KEY, ROWS, DRAW, BATCH],
-    "classes_at": [ROWS, DRAW, tensor(torch.full((4, 2), 0.5), torch.ones(3), torch.ones(()))],
-    "categorical_kl": [ROWS, FLAG, floats(ONES, ONES[:, :1], ONES[:, :2], torch.ones(3, 3)), FLAG],
+    "draw_classes": [ROWS, DRAW, BATCH, GENERATOR, OPTIONS],
+    "classes_of_key": [KEY, ROWS, DRAW, BATCH, OPTIONS],
+    "classes_at": [
+        ROWS,
+        without(DRAW, 0),
+        tensor(torch.full((4, 2), 0.5), torch.ones(3), torch.ones(())),
+    ],
+    "categorical_kl": [ROWS, SIDE, OTHER_ROWS, SIDE, FLAG],
+    "kl_forward": [ROWS, SIDE, OTHER_ROWS, SIDE],
+    "kl_backward": [
+        *(ROWS, SIDE, OTHER_ROWS, SIDE, tensor(torch.ones(16).double()), UPSTREAM),
+        one_of([FLAG, FLAG]),
+    ],
+    "pack_mask": [tensor(ONES.bool(), ONES, ONES.byte(), torch.tensor(True), ONES.bool()[:, :0])],
+    "pack_classes": [tensor(ONES.long(), ONES, torch.tensor(0)), integer(3, 0, -1, 2**63 - 1)],
+    "filter_classes": [ROWS, OPTIONS, numbers(), numbers(), numbers()],
     "draw_counts": [ROWS, FLAG, TOTALS, GENERATOR],
     "counts_of_key": [KEY, ROWS, FLAG, TOTALS],
     "counts_log_prob": [ROWS, FLAG, floats(ONES, ONES[:1], ONES[:, :2], ONES[0])],

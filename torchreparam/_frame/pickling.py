@@ -9,16 +9,15 @@ from typing import Any
 
 from torch.distributions import Distribution
 
-_FORMAT = 1
-
 
 def state_of(
-    distribution: Distribution, arguments: Mapping[str, Any], own: Collection[str]
+    distribution: Distribution, arguments: Mapping[str, Any], own: Collection[str], version: int = 1
 ) -> dict[str, Any]:
-    """`own` names the attributes that the class makes again from `arguments`."""
+    """`own` names the attributes that the class makes again from `arguments`. `version` is the
+    oldest format that holds them all."""
     attributes = {name: each for name, each in vars(distribution).items() if name not in own}
     return {
-        "format": _FORMAT,
+        "format": version,
         **arguments,
         "batch_shape": attributes.pop("_batch_shape", None),
         "validate_args": attributes.pop("_validate_args", None),
@@ -26,9 +25,12 @@ def state_of(
     }
 
 
-def restore(distribution: Distribution, name: str, state: Mapping[str, Any]) -> None:
+def restore(
+    distribution: Distribution, name: str, state: Mapping[str, Any], newest: int = 1
+) -> None:
     """Checks the format, and sets all but the arguments."""
-    check_format(name, state, _FORMAT)
+    if state.get("format") not in range(1, newest):
+        check_format(name, state, newest)
     for key in ("batch_shape", "validate_args"):
         if state.get(key) is not None:
             vars(distribution)[f"_{key}"] = state[key]

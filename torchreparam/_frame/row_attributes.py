@@ -95,7 +95,7 @@ class RowAttributes:
     def _stored(self, by_values: bool = True) -> Rows:
         """The rows, after any edit that the caller has made to `logits` or `probs`."""
         if self._given_up:
-            return Rows(getattr(self, self._rows.name), self._rows.is_logits)
+            return self._rows.over(getattr(self, self._rows.name))
         if self._readings:
             self._take_up_edits(by_values)
         # A checkpoint's rerun must compute from what its first run did.
@@ -111,7 +111,7 @@ class RowAttributes:
                 is_blind = reading.version is None or is_dynamo_compiling()
                 is_turn = is_own_form == (reading.rows.is_logits == rows.is_logits)
                 if is_blind and is_turn and reading.is_reusable:
-                    rows = _with_edits(rows, self._rows, reading.rows)
+                    rows = _with_edits(rows.plain(), self._rows.plain(), reading.rows)
         return rows
 
     def _read(self, as_logits: bool) -> Tensor:
@@ -131,11 +131,10 @@ class RowAttributes:
             if reading.is_reusable and reading.rows.is_logits == as_logits:
                 return reading.rows.tensor
         made = _normalized(rows, as_logits, self.param_shape)
-        if is_blind and not (
-            self._built_by_compiler and made.requires_grad == rows.tensor.requires_grad
-        ):
+        needs_gradient = any(each.requires_grad for each in rows.tensors)
+        if is_blind and not (self._built_by_compiler and made.requires_grad == needs_gradient):
             return made  # it belongs to this call of the compiled code alone
-        attribute, values = Rows(made, as_logits), None
+        attribute, values = Rows(made, as_logits, dtype=rows.dtype), None
         if may_reuse and not is_blind and _can_compare(made):
             values = copy_of(made.detach())
             guard(made, attribute.name, self._bypassed)
@@ -174,14 +173,17 @@ def row_attribute(as_logits: bool) -> Any:
     """The property `logits`, or else `probs`."""
 
     def assign(self: RowAttributes, given: Tensor) -> None:
-        self._hold(as_rows("logits" if as_logits else "probs", given, as_logits), public=True)
+        rows = as_rows("logits" if as_logits else "probs", given, as_logits)
+        held = vars(self).get("_rows")  # its other options are in the attribute that was read
+        self._hold(rows._replace(dtype=None if held is None else held.dtype), public=True)
         if self._given_up:
             del self._given_up
         self._batch_shape = given.shape[:-1]
 
     def give_up(self: RowAttributes) -> None:
         """Afterwards `_rows` says only which attribute that was, and on what device."""
-        self._hold(Rows(self._rows.tensor.new_empty(0, self._num_events), as_logits), public=True)
+        empty = self._rows.tensor.new_empty(0, self._num_events)
+        self._hold(Rows(empty, as_logits, dtype=self._rows.dtype), public=True)
         self._given_up = True
 
     return property(lambda self: self._read(as_logits), assign, give_up)
@@ -194,15 +196,16 @@ def _normalized(rows: Rows, as_logits: bool, shape: torch.Size) -> Tensor:
             return _normalized(rows, as_logits, shape)
     with torch.enable_grad():
         rows.require_no_negative_weight()
-        if not torch.compiler.is_compiling() and rows.tensor.is_inference():
-            rows = Rows(rows.tensor.detach().clone(), rows.is_logits)
-        (result,) = by_row(lambda gated: [_in_form(gated, as_logits)], [rows])
+        if not torch.compiler.is_compiling():
+            rows = rows.map(lambda each: each.detach().clone() if each.is_inference() else each)
+        dtype = rows.dtype or rows.tensor.dtype
+        (result,) = by_row(lambda gated: [_in_form(gated, as_logits).to(dtype)], [rows.plain()])
         return result if result.shape == shape else result.expand(shape)
 
 
 def _in_form(rows: Rows, as_logits: bool) -> Tensor:
     probs, logs = rows.normalize(rows.working)
-    return (rows.floored(logs) if as_logits else probs).to(rows.tensor.dtype)
+    return rows.floored(logs) if as_logits else probs
 
 
 def _with_edits(rows: Rows, source: Rows, attribute: Rows) -> Rows:
@@ -211,7 +214,8 @@ def _with_edits(rows: Rows, source: Rows, attribute: Rows) -> Rows:
     Any other keeps the digits of `rows`, which in half precision the attribute has lost.
     """
     found, given = attribute.tensor, source.tensor.detach()
-    fresh = _in_form(Rows(given, source.is_logits), attribute.is_logits)
+    fresh = _in_form(Rows(given, source.is_logits), attribute.is_logits).to(found.dtype)
+    dtype = source.dtype or (None if given.dtype == found.dtype else found.dtype)
     limits = torch.finfo(found.dtype)
     relative = limits.eps + 8 * torch.finfo(source.working).eps
     absolute = relative if attribute.is_logits else limits.tiny
@@ -221,12 +225,13 @@ def _with_edits(rows: Rows, source: Rows, attribute: Rows) -> Rows:
         edited = Rows(torch.where(untouched, 1.0, found), attribute.is_logits)
         probs, logs = edited.normalize(edited.working)
         converted = logs.masked_fill(edited.tensor == 0, -torch.inf) if source.is_logits else probs
-        return Rows(torch.where(untouched, rows.tensor, converted.to(found.dtype)), rows.is_logits)
+        merged = torch.where(untouched, rows.tensor, converted.to(found.dtype))
+        return Rows(merged, rows.is_logits, dtype=dtype)
     # An edit may add a zero that has a gradient, so the gradient always goes by the attribute.
     shift = displacement(found)
     if not source.is_logits:
         shift = (shift * given.sum(-1, keepdim=True, dtype=source.working)).to(found.dtype)
-    return Rows(torch.where(untouched, given + shift, found), rows.is_logits)
+    return Rows(torch.where(untouched, given + shift, found), rows.is_logits, dtype=dtype)
 
 
 def _can_compare(tensor: Tensor) -> bool:

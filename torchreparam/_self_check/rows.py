@@ -7,7 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchreparam._ops.engine.fallback import FORMULAS
 from torchreparam._ops.rows import categorical as ops
+from torchreparam._ops.rows import kept, words
 from torchreparam._ops.rows.categorical_kl import categorical_kl
 from torchreparam._ops.rows.counts import counts_log_prob
 from torchreparam._ops.rows.row import Rows
@@ -28,6 +30,8 @@ def check(bench: Bench) -> None:
             _check_draws(bench, name, rows, draws)
             _check_distinct(bench, name, rows, min(draws, shape[1]))
         _check_counts(bench, name, rows)
+        if is_logits:
+            _check_options(bench, name, rows)
         for other in True, False:
             _check_kl(bench, name, rows, _make(bench, shape[1:], other, dtype))
     for is_logits in True, False:
@@ -62,7 +66,7 @@ def _check_draws(bench: Bench, name: str, rows: Rows, draws: int) -> None:
     form = ops.LOGITS if rows.is_logits else 0
     key, shape = bench.integers((4,), 2**32), (draws, len(rows.tensor))
     given = key.to(bench.device), rows.tensor.to(bench.device)
-    index = bench.kernels.classes_of_key(*given, form, shape).cpu()
+    index = bench.kernels.classes_of_key(*given, form, shape, None).cpu()
     # A uniform within rounding of a step of the running sum may go either way.
     uniforms = stream.uniforms(key, index.numel()).view(shape)
     wide = Rows(rows.tensor.double(), rows.is_logits)
@@ -72,8 +76,34 @@ def _check_draws(bench: Bench, name: str, rows: Rows, draws: int) -> None:
     request = form | ops.LOG_PROB | ops.ENTROPY
     bench.compare(
         f"the log-prob or entropy {name}",
-        lambda x: bench.kernels.score_classes(x, request, index.to(bench.device)),
+        lambda x: bench.kernels.score_classes(x, request, index.to(bench.device), None),
         lambda x: ops.categorical(request, index, x),
+        rows.tensor,
+    )
+
+
+def _check_options(bench: Bench, name: str, rows: Rows) -> None:
+    kernels, (count, classes) = bench.kernels, rows.tensor.shape
+    mask = bench.integers((count, classes), 8) > 0
+    among = bench.integers((count, 2 * classes), classes + 1) - 1
+    scale = bench.uniform((count, 1), 0.5, 2, torch.float64)
+    allowed = mask & kept.mask_of(among, classes)
+    limits = classes * 2 // 3, 0.9, 0.01
+    right = kept.by_sorting(Rows(rows.tensor, True, scale, allowed), kept.Limits(*limits))
+
+    logits, mask, among, own_scale = (x.to(bench.device) for x in (rows.tensor, mask, among, scale))
+    packed = kernels.pack_mask(mask) & kernels.pack_classes(among, classes)
+    packed = kernels.filter_classes(logits, (own_scale, packed), *map(float, limits))
+    require(f"the filters {name}", words.as_bools(packed.cpu(), classes) == right)
+
+    key, request = bench.integers((4,), 2**32), ops.LOGITS | ops.LOG_PROB | ops.ENTROPY
+    options = own_scale, packed
+    index = kernels.classes_of_key(key.to(bench.device), logits, ops.LOGITS, (count,), options)
+    require(f"a filtered draw {name}", right.gather(-1, index.cpu()[:, None]))
+    bench.compare(
+        f"the filtered log-prob or entropy {name}",
+        lambda x: kernels.score_classes(x, request, index, options),
+        lambda x: FORMULAS["categorical"](request, index.cpu(), (scale, right), x),
         rows.tensor,
     )
 
@@ -86,7 +116,7 @@ def _check_distinct(bench: Bench, name: str, rows: Rows, draws: int) -> None:
     index = ((wide if rows.is_logits else wide.log()) + gumbel).topk(draws).indices
 
     def ours(x: Tensor) -> Sequence[Tensor]:
-        drawn, log_prob = bench.kernels.draw_classes(x, request, index.shape, bench.seeded())
+        drawn, log_prob = bench.kernels.draw_classes(x, request, index.shape, bench.seeded(), None)
         require(f"a draw without replacement {name}", drawn.cpu() == index)
         return [log_prob]
 
@@ -122,8 +152,10 @@ def _check_counts(bench: Bench, name: str, rows: Rows) -> None:
 def _check_kl(bench: Bench, name: str, p: Rows, q: Rows) -> None:
     bench.compare(
         f"the KL {name}",
-        lambda a, b: [bench.kernels.categorical_kl(a, p.is_logits, b, q.is_logits)],
-        lambda a, b: categorical_kl(p.is_logits, q.is_logits, a, b),
+        lambda a, b: [
+            bench.kernels.categorical_kl(a, (p.is_logits, None), b, (q.is_logits, None), False)
+        ],
+        lambda a, b: categorical_kl((p.is_logits, None), (q.is_logits, None), False, a, b),
         p.tensor,
         q.tensor,
     )

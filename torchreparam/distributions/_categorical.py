@@ -1,7 +1,8 @@
 """The Categorical distribution, and its KL."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,9 +17,11 @@ from torchreparam._frame.kl import register
 from torchreparam._frame.lacking import Lacking
 from torchreparam._frame.protocol import blank, draw_then_score
 from torchreparam._frame.row_attributes import RowAttributes, row_attribute
+from torchreparam._frame.row_options import with_options
 from torchreparam._frame.sampling import DrawRequest
+from torchreparam._ops.engine.validate import holds
 from torchreparam._ops.rows import categorical as ops
-from torchreparam._ops.rows import categorical_kl
+from torchreparam._ops.rows import categorical_kl, kept, words
 from torchreparam._ops.rows.row import Rows
 
 _TorchCategorical = torch.distributions.Categorical
@@ -35,6 +38,12 @@ class Categorical(
     given, so editing that in place between calls is an error: build a new one instead. Built with
     gradients off, it is a snapshot that later optimizer steps leave alone.
 
+    The options make one distribution, which every method and attribute describes. They apply in
+    the order `mask`, `among`, `temperature`, `top_k`, `top_p`, `min_p`, and make no copy of the
+    logits. `dtype` is that of the log-probs, the entropy and the KL.
+
+    >>> Categorical(logits=torch.tensor([1.0, 4.0, 3.0]), top_k=2).kept_classes()
+    tensor([1, 2])
     >>> logits = torch.zeros(4, 3, requires_grad=True)
     >>> action, log_prob = Categorical(logits=logits).sample_and_log_prob()
     >>> log_prob.detach(), log_prob.requires_grad
@@ -48,11 +57,30 @@ class Categorical(
         probs: Tensor | None = None,
         logits: Tensor | None = None,
         validate_args: bool | None = None,
+        *,
+        temperature: float | Tensor = 1.0,
+        mask: Tensor | None = None,
+        among: Tensor | None = None,
+        top_k: int | Tensor | None = None,
+        top_p: float | Tensor | None = None,
+        min_p: float | Tensor | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         rows = given_rows("probs", probs, logits)
         rows = Rows(held_rows(rows.tensor), rows.is_logits)
         self._hold(rows, public=False)
         self._batch_shape, self._event_shape = rows.tensor.shape[:-1], EMPTY
+        is_masked = mask is not None or among is not None
+        is_filtered = top_k is not None or top_p is not None or min_p is not None
+        is_tempered = type(temperature) is not float or temperature != 1
+        if is_masked or is_filtered or is_tempered or dtype is not None:
+            validates = self._validate_args if validate_args is None else validate_args
+            if validates and not rows.is_logits:  # while they are still weights
+                self._validate_parameters()
+            limits = kept.Limits(top_k, top_p, min_p)
+            self._hold(
+                with_options(rows, validates, temperature, mask, among, limits, dtype), False
+            )
         if self._own_parameters:
             for name in self._names:
                 self.__dict__.pop(name, None)  # where a subclass's lazy property left it
@@ -70,13 +98,21 @@ class Categorical(
 
     @property
     def mode(self) -> Tensor:
-        return filled_to(self._batch_shape, self._held().tensor.argmax(-1))
+        return filled_to(self._batch_shape, kept.likeliest(self._held()))
+
+    def kept_classes(self) -> Tensor:
+        """The classes that can be drawn, from the likeliest, in int64 of shape `(*batch, K)`.
+
+        K is the most in any row, and -1 pads. Given as `among`, they score over the same set.
+        """
+        found = kept.in_rank_order(self._held())
+        return filled_to(torch.Size((*self._batch_shape, found.shape[-1])), found)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Categorical":
         new = blank(self, Categorical, _instance)
-        tensor, is_logits = self._stored()
-        wide = tensor.expand(self.param_shape).expand(*batch_shape, self._num_events)
-        new._hold(Rows(wide if self._public else held_rows(tensor), is_logits), self._public)
+        rows = self._stored()
+        wide = rows.tensor.expand(self.param_shape).expand(*batch_shape, self._num_events)
+        new._hold(rows.over(wide if self._public else held_rows(rows.tensor)), self._public)
         for name in ("logits", "probs"):
             if name in self.__dict__:  # a subclass's lazy property
                 setattr(new, name, self.__dict__[name].expand(wide.shape))
@@ -97,33 +133,50 @@ class Categorical(
         index, log_prob = self._draw(ops.LOG_PROB, sample_shape, generator)
         return index, log_prob
 
-    def log_prob(self, value: Tensor) -> Tensor:
-        return self._score(ops.LOG_PROB, value)[0]
+    def log_prob(self, value: Tensor, *, ignore_index: int | None = None) -> Tensor:
+        """Where `value` is `ignore_index`, the result and its gradient are 0, whatever the row."""
+        return self._score(ops.LOG_PROB, value, ignore_index)[0]
 
     def entropy(self) -> Tensor:
         self._bypass(uses_probs=True)
-        return filled_to(self._batch_shape, ops.score(self._held(), ops.ENTROPY, None)[0])
+        (entropy,) = ops.score(self._held(), ops.ENTROPY, None)
+        return filled_to(self._batch_shape, self._unless_empty(entropy))
 
-    def log_prob_and_entropy(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Both from one pass over the parameter, and with one backward pass."""
+    def log_prob_and_entropy(
+        self, value: Tensor, *, ignore_index: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Both from one pass over the parameter, and with one backward pass.
+
+        A row's entropy is 0 if all its values are `ignore_index`.
+        """
         if self._overrides("log_prob", "entropy"):
-            return self.log_prob(value), self.entropy()
-        log_prob, entropy = self._score(ops.LOG_PROB | ops.ENTROPY, value)
-        return log_prob, filled_to(self._batch_shape, entropy)
+            log_prob, entropy = _ignoring(
+                lambda own: [self.log_prob(own), self.entropy()], value, ignore_index
+            )
+        else:
+            log_prob, entropy = self._score(ops.LOG_PROB | ops.ENTROPY, value, ignore_index)
+        return log_prob, entropy
 
     def __getstate__(self) -> dict[str, Any]:
-        own = (*self._STATE, "_event_shape")
-        return pickling.state_of(self, self._saved_rows(), own)
+        own, saved = (*self._STATE, "_event_shape"), self._saved_rows()
+        return pickling.state_of(self, saved, own, 2 if "options" in saved else 1)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        pickling.restore(self, "Categorical", state)
+        pickling.restore(self, "Categorical", state, newest=2)
         is_logits = "logits" in state
-        self._hold(Rows(state["logits" if is_logits else "probs"], is_logits), state["normalized"])
+        rows = Rows(
+            state["logits" if is_logits else "probs"], is_logits, **state.get("options", {})
+        )
+        self._hold(rows, state["normalized"])
         self._event_shape = EMPTY
 
     def _saved_rows(self) -> dict[str, Any]:
         rows = self._stored()
-        return {rows.name: rows.tensor, "normalized": self._public}
+        saved = {rows.name: rows.tensor, "normalized": self._public}
+        if not rows.has_options and rows.dtype is None:
+            return saved
+        bools = None if rows.kept is None else words.as_bools(rows.kept, self._num_events)
+        return {**saved, "options": {"scale": rows.scale, "kept": bools, "dtype": rows.dtype}}
 
     def _shown(self) -> dict[str, object]:
         return {self._rows.name: self.param_shape}
@@ -152,9 +205,16 @@ class Categorical(
         """What the methods compute from. Its batch shape broadcasts to the distribution's."""
         if not self._own_parameters:
             return self._stored()
-        return (
-            Rows(self.logits, True) if "logits" in self._own_parameters else Rows(self.probs, False)
-        )
+        is_logits = "logits" in self._own_parameters
+        return Rows(self.logits if is_logits else self.probs, is_logits)
+
+    def _unless_empty(self, result: Tensor) -> Tensor:
+        """A row with nothing left may be padding, so validation refuses it only when it counts."""
+        if self._validate_args and self._rows.kept is not None:
+            message = "mask or among leaves no class in a row whose result is asked for"
+            if not holds(result == result, message):
+                raise ValueError(message)
+        return result
 
     def _draw(
         self, request: int, sample_shape: Sequence[int], generator: torch.Generator | None
@@ -164,7 +224,19 @@ class Categorical(
             self._bypass(uses_probs=False)
         return ops.draw(rows_for(self._held(), shape), request, shape, generator)
 
-    def _score(self, request: int, value: Tensor) -> Sequence[Tensor]:
+    def _score(self, request: int, value: Tensor, ignore_index: int | None) -> Sequence[Tensor]:
+        if ignore_index is None:
+            found = self._score_all(request, value)
+        else:
+            found = _ignoring(lambda own: self._score_all(request, own), value, ignore_index)
+        self._unless_empty(found[0])
+        return found
+
+    def _score_all(self, request: int, value: Tensor) -> Sequence[Tensor]:
+        found = self._score_rows(request, value)
+        return [found[0], filled_to(self._batch_shape, found[1])] if len(found) > 1 else found
+
+    def _score_rows(self, request: int, value: Tensor) -> Sequence[Tensor]:
         if self._validate_args:
             self._validate_sample(value)
         rows = self._held()
@@ -181,12 +253,33 @@ class Categorical(
         padded = (1,) * (index.dim() - len(batch)) + tuple(batch)
         shared = [dim for dim, size in enumerate(padded) if size == 1]
         order = shared + [dim for dim, size in enumerate(padded) if size != 1]
-        squeezed = rows.tensor.reshape(*[size for size in batch if size != 1], self._num_events)
-        log_prob, *entropy = ops.score(
-            Rows(squeezed, rows.is_logits), request, index.permute(order)
-        )
+        sizes = [size for size in batch if size != 1]
+        squeezed = rows.map(lambda each: each.expand(*batch, -1).reshape(*sizes, each.shape[-1]))
+        log_prob, *entropy = ops.score(squeezed, request, index.permute(order))
         log_prob = log_prob.movedim(list(range(len(order))), order).contiguous()
         return [log_prob, *(each.reshape(batch) for each in entropy)]
+
+
+def _ignoring(
+    score: Callable[[Tensor], Sequence[Tensor]], value: Tensor, ignore_index: int | None
+) -> Sequence[Tensor]:
+    """A log-prob, and perhaps an entropy. What is filled in here is left out of the loss, and so
+    has a gradient of 0."""
+    if ignore_index is None:
+        return score(value)
+    if not isinstance(ignore_index, int):
+        try:
+            ignore_index = operator.index(ignore_index)
+        except TypeError:
+            raise TypeError(f"ignore_index must be an integer, not {ignore_index!r}") from None
+    check_value(value)
+    is_ignored = (value if value.is_floating_point() else value.long()) == ignore_index
+    log_prob, *entropy = score(value.masked_fill(is_ignored, 0))
+    counts = (~is_ignored).to(log_prob.device).expand(log_prob.shape)
+    return [
+        torch.where(counts, log_prob, 0.0),
+        *[torch.where(counts.sum_to_size(each.shape) != 0, each, 0.0) for each in entropy],
+    ]
 
 
 def _kl_categorical(p: _TorchCategorical, q: _TorchCategorical) -> Tensor:
@@ -199,7 +292,11 @@ def _kl_categorical(p: _TorchCategorical, q: _TorchCategorical) -> Tensor:
         )
     check_same_device(p=p_rows.tensor, q=q_rows.tensor)
     shape = common_shape(p=p.batch_shape, q=q.batch_shape)
-    return filled_to(shape, categorical_kl.kl(p_rows, q_rows))
+    total = categorical_kl.kl(p_rows, q_rows)
+    for side in p, q:
+        if isinstance(side, Categorical):
+            side._unless_empty(total)
+    return filled_to(shape, total)
 
 
 def _rows_of(distribution: _TorchCategorical) -> Rows:
@@ -230,7 +327,7 @@ def rows_for(rows: Rows, shape: torch.Size) -> Rows:
     """The rows, broadcast no further than it takes for their batch shape to end `shape`."""
     batch = rows.tensor.shape[:-1]
     tail = shape[len(shape) - len(batch) :]
-    return rows if tail == batch else Rows(rows.tensor.expand(*tail, -1), rows.is_logits)
+    return rows if tail == batch else rows.over(rows.tensor.expand(*tail, -1))
 
 
 def filled_to(shape: torch.Size, result: Tensor) -> Tensor:

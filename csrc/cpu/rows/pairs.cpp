@@ -21,9 +21,9 @@ TileSums sum_tile(const Row<T, P>& p, const Row<T, Q>& q, int64_t tile,
   V kl{}, unfloored{};
   for (int i = 0, count = p.size(tile); i < count; i += kLanes<V>) {
     const V p_entry = load<V>(p_entries + i), q_entry = load<V>(q_entries + i);
-    const V prob = P::weight(p_entry, pair.p.reference) * pair.p.inverse_total;
+    const V prob = pair.prob(p_entry);
     kl = math::fma(prob, pair.log_ratio(prob, p_entry, q_entry), kl);
-    if (!Q::kIsLogits) unfloored += pair.unfloored(prob, Q::weight(q_entry, pair.q.reference));
+    if (!Q::kIsLogits) unfloored += pair.unfloored(prob, pair.q_weight(q_entry));
   }
   TileSums sums{};
   for (int lane = 0; lane < kLanes<V>; ++lane) {
@@ -43,11 +43,11 @@ void find_rows(const RowPairs& pairs, T* kl, int64_t begin, int64_t end, Faults&
     const Row<T, P> p(pairs.p, r);
     const Row<T, Q> q(pairs.q, r);
     const auto is_new = [&](const Rows& rows) {
-      return r == begin || rows.offset(r) != rows.offset(r - 1);
+      return r == begin || rows.options.differ_by_row() || rows.offset(r) != rows.offset(r - 1);
     };
     if (is_new(pairs.p)) found.p = p.weigh(false, parts, faults);
     if (is_new(pairs.q)) found.q = q.weigh(false, parts, faults);
-    const auto pair = pair_of<Vector<T>, P, Q>(found);
+    const auto pair = pair_of<Vector<T>, P, Q>(found, p.scale(), q.scale());
     share(p.tiles(), kRowGrain / kTile, [&](int64_t first_tile, int64_t end_tile) {
       for (int64_t tile = first_tile; tile < end_tile; ++tile) {
         sums[tile] = sum_tile(p, q, tile, pair);
@@ -75,7 +75,7 @@ void differentiate_tiles(const PairGradient& job, int64_t begin, int64_t end, in
     const Row<T, P> p(job.pairs.p, r);
     const Row<T, Q> q(job.pairs.q, r);
     const Divergence& found = job.pairs.kept[r];
-    const auto pair = pair_of<V, P, Q>(found);
+    const auto pair = pair_of<V, P, Q>(found, p.scale(), q.scale());
     const V kl = splat<V>(found.kl), unfloored = splat<V>(found.unfloored);
     const V upstream = splat<V>(static_cast<const T*>(job.upstream)[r]);
     for (int64_t tile = first_tile; tile < end_tile; ++tile) {
@@ -86,16 +86,18 @@ void differentiate_tiles(const PairGradient& job, int64_t begin, int64_t end, in
       T* to_q = of_q.target(position, count % kPad == 0, q_result);
       for (int i = 0; i < count; i += kLanes<V>) {
         const V p_entry = load<V>(p_entries + i), q_entry = load<V>(q_entries + i);
-        const V prob = P::weight(p_entry, pair.p.reference) * pair.p.inverse_total;
+        const V prob = pair.prob(p_entry);
         if (p_wanted) {
           const V ratio = pair.log_ratio(prob, p_entry, q_entry);
           store(to_p + i, pair.gradient_of_p(prob, ratio, kl, upstream));
         }
         if (q_wanted) {
-          const V weight = Q::weight(q_entry, pair.q.reference);
+          const V weight = pair.q_weight(q_entry);
           store(to_q + i, pair.gradient_of_q(prob, q_entry, weight, kl, unfloored, upstream));
         }
       }
+      if (p_wanted) p.finish_gradient(tile, to_p);
+      if (q_wanted) q.finish_gradient(tile, to_q);
       if (to_p == p_result) of_p.take(p_result, position, count);
       if (to_q == q_result) of_q.take(q_result, position, count);
     }

@@ -11,14 +11,17 @@ static_assert(rows_per_tile(kShortClasses) > 0);
 
 inline constexpr int kWide = kLanes<Doubles>;
 
-// As many rows as there are lanes, turned so that each class is a vector.
+// As many rows as there are lanes, turned so that each class is a vector. It is their reader, and
+// the writer of their gradient: with options, its entries are scaled logits whose largest is 0.
 template <class T, class Form>
 struct Panel {
   using V = Vector<T>;
   static constexpr int kRows = kLanes<V>;
 
-  // Lanes past `rows` repeat the last row.
-  Panel(const T* tile, int rows, int classes, bool with_moment, Faults& faults) {
+  // `tile` holds `rows` rows of `all`, from the row `first` on. Further lanes repeat the last.
+  Panel(const Rows& all, int64_t first, const T* tile, int rows, bool with_moment, Faults& faults)
+      : has_options(Form::kIsLogits && all.options.are_given()) {
+    const int classes = all.classes();
     const T* starts[kRows];
     for (int lane = 0; lane < kRows; ++lane)
       starts[lane] = tile + std::min(lane, rows - 1) * classes;
@@ -29,6 +32,10 @@ struct Panel {
       if (!Form::kIsLogits) low = math::smaller(entry, low);
     }
     if (math::any(low < 0)) faults |= kNegativeWeight;
+    if (has_options) {
+      apply(all.options, first, rows, classes);
+      high = V{};
+    }
     for (int k = 0; k < classes; ++k) {
       const V weight = Form::weight(entries[k], high);
       store(weights[k], weight);
@@ -70,11 +77,43 @@ struct Panel {
     }
   }
 
+  // Writes the gradient of the given entries of class k, from that of `entries`, to a whole panel.
+  TR_INLINE void put_gradient(int k, V gradient, int classes, T* to) const {
+    if (has_options) gradient = math::select(keeps(k), gradient * scale, 0);
+    TR_UNROLL
+    for (int lane = 0; lane < kRows; ++lane) to[lane * classes + k] = gradient[lane];
+  }
+
   V entries[kShortClasses];
   alignas(64) T weights[kShortClasses][kRows];
   alignas(64) double sums[kShortClasses][kRows];
   T reference[kRows], moment[kRows];
   double total[kRows], log_total[kRows], entropy[kRows];
+
+ private:
+  void apply(const RowOptions& options, int64_t first, int rows, int classes) {
+    for (int lane = 0; lane < kRows; ++lane) {
+      const int64_t row = first + std::min(lane, rows - 1);
+      scale[lane] = options.scale[row];
+      for (int word = 0; word < math::words_for(classes); ++word) {
+        kept[word][lane] = options.kept ? options.kept_of(row)[word] : ~0u;
+      }
+    }
+    V high = math::splat<V>(Form::template kLeastReference<T>);
+    for (int k = 0; k < classes; ++k) {
+      entries[k] = math::select(keeps(k), entries[k], Form::template kMasked<T>);
+      high = math::larger(entries[k], high);
+    }
+    for (int k = 0; k < classes; ++k) entries[k] = (entries[k] - high) * scale;
+  }
+
+  TR_INLINE auto keeps(unsigned k) const {
+    return (kept[k / math::kWordClasses] & (1u << k % math::kWordClasses)) != 0;
+  }
+
+  bool has_options;
+  V scale{};
+  math::Bits<V> kept[math::words_for(kShortClasses)]{};
 };
 
 }  // namespace torchreparam::cpu

@@ -68,6 +68,21 @@ void write_dense(const T* from, void* data, DType dtype, int64_t first, int64_t 
   }
 }
 
+// By halves, which is a shorter chain than lane by lane. No lane is NaN.
+template <class V>
+TR_INLINE auto largest_lane(V x) {
+  using T = std::decay_t<decltype(x[0])>;
+  if constexpr (sizeof(V) == 2 * sizeof(T)) {
+    return std::max(x[0], x[1]);
+  } else {
+    using Half = Vector<T, sizeof(V) / sizeof(T) / 2>;
+    const Half low = load<Half>(&x),
+               high = load<Half>(reinterpret_cast<const char*>(&x) + sizeof(Half));
+    return largest_lane(low > high ? low : high);
+  }
+}
+
+// The reader of a long row and the writer of its gradient: all that knows of its options.
 template <class T, class Form>
 class Row {
  public:
@@ -76,7 +91,10 @@ class Row {
 
   Row(const Rows& rows, int64_t row)
       : Row(advance(rows.data, rows.offset(row), rows.dtype), rows.dtype, rows.classes(),
-            rows.strides[0]) {}
+            rows.strides[0]) {
+    kept_ = rows.options.kept_of(row);
+    scale_ = rows.options.scale[row];
+  }
 
   Row(void* data, DType dtype, int64_t classes, int64_t stride)
       : data_(data), dtype_(dtype), classes_(classes), stride_(stride) {}
@@ -85,23 +103,33 @@ class Row {
   int64_t tiles() const { return divide_up(classes_, kTile); }
   int size(int64_t tile) const { return std::min<int64_t>(kTile, classes_ - tile * kTile); }
 
+  double scale() const { return scale_; }
+
+  bool keeps_none_of(int64_t tile) const {
+    if (!kept_) return false;
+    const uint32_t* const words = kept_ + tile * kTileWords;
+    return std::all_of(words, words + math::words_for(size(tile)), std::logical_not());
+  }
+
   // Padded with masked classes. This paces a loop along a long row.
   const T* read(int64_t tile, T* buffer) const {
-    const int count = size(tile);
-    if (count == kTile) pace();
-    if (dtype_ == kDType<T> && stride_ == 1 && count % kPad == 0) {
-      return static_cast<const T*>(data_) + tile * kTile;
+    const T* entries = read_all(tile, buffer);
+    if (!kept_) return entries;
+    for (int i = 0; i < round_up(size(tile), kPad); i += kStep) {
+      store(buffer + i,
+            math::select(keeps(tile, i), load<V>(entries + i), Form::template kMasked<T>));
     }
-    if (count < kPad) {  // too few to pay for `read_tile`'s bookkeeping
-      for (int i = 0; i < kPad; i += kStep)
-        store(buffer + i, math::splat<V>(Form::template kMasked<T>));
-      for (int i = 0; i < count; ++i) buffer[i] = (*this)[tile * kTile + i];
-      return buffer;
+    return buffer;
+  }
+
+  // Turns the gradient of a tile's scaled logits into that of the given ones.
+  void finish_gradient(int64_t tile, T* gradient) const {
+    if (!kept_ && scale_ == 1) return;
+    const T scale = scale_;
+    for (int i = 0; i < round_up(size(tile), kPad); i += kStep) {
+      const V scaled = load<V>(gradient + i) * scale;
+      store(gradient + i, kept_ ? math::select(keeps(tile, i), scaled, 0) : scaled);
     }
-    const Layout layout(1, &classes_, &stride_);
-    const T* entries = read_tile(data_, dtype_, layout, tile * kTile, count, buffer);
-    std::fill(buffer + count, buffer + round_up(count, kPad), Form::template kMasked<T>);
-    return entries;
   }
 
   // `to` is padded.
@@ -113,6 +141,7 @@ class Row {
   }
 
   T operator[](int64_t index) const {
+    if (!math::is_kept(kept_, index)) return Form::template kMasked<T>;
     const char* entry = advance(data_, index * stride_, dtype_);
     if (dtype_ == DType::kFloat32) return load<float>(entry);
     if (dtype_ == DType::kFloat64) return load<double>(entry);
@@ -133,7 +162,8 @@ class Row {
     Mass whole{parts[0].reference, 0, 0};
     for (const Mass& part : parts) whole.reference = std::max(whole.reference, part.reference);
     for (const Mass& part : parts) {
-      const Mass rebased = math::rebase<Form>(part, whole.reference);
+      if (part.total == 0) continue;
+      const Mass rebased = math::rebase<Form>(part, whole.reference, scale_);
       whole.total += rebased.total;
       whole.moment += rebased.moment;
     }
@@ -145,47 +175,83 @@ class Row {
                       const math::RowTerms<V>& shared_terms, const T* hits) const {
     alignas(64) T buffer[kTile], result[kTile];
     const math::RowTerms<V> terms = shared_terms;  // a copy, which the stores can't alias
-    const T* entries = read(tile, buffer);
     const int count = size(tile);
     char* target = advance(job.gradient, first + tile * kTile, dtype_);
+    if (terms.used[0] == 0 || keeps_none_of(tile)) {
+      pace();
+      return void(memset(target, 0, count * size_of(dtype_)));
+    }
+    const T* entries = read(tile, buffer);
     const bool direct = dtype_ == kDType<T> && count % kPad == 0;
     T* to = direct ? reinterpret_cast<T*>(target) : result;
-    for_each_weight(tile, entries, terms.reference,
+    for_each_weight(tile, entries, terms.reference, terms.scale,
                     [&](int i, V entry, V weight) __attribute__((always_inline)) {
                       store(to + i,
                             Form::gradient(entry, weight, hits ? load<V>(hits + i) : V{}, terms));
                     });
+    finish_gradient(tile, to);
     if (!direct) write_dense(result, target, dtype_, 0, count);
   }
 
  private:
+  static constexpr int kTileWords = kTile / math::kWordClasses;
+
+  // Of the vector at this offset in a tile.
+  TR_INLINE auto keeps(int64_t tile, unsigned offset) const {
+    const uint32_t word = kept_[tile * kTileWords + offset / math::kWordClasses];
+    return math::lane_mask<V>(word >> offset % math::kWordClasses);
+  }
+
+  const T* read_all(int64_t tile, T* buffer) const {
+    const int count = size(tile);
+    if (count == kTile) pace();
+    if (dtype_ == kDType<T> && stride_ == 1 && count % kPad == 0) {
+      return static_cast<const T*>(data_) + tile * kTile;
+    }
+    if (count < kPad) {  // too few to pay for `read_tile`'s bookkeeping
+      for (int i = 0; i < kPad; i += kStep)
+        store(buffer + i, math::splat<V>(Form::template kMasked<T>));
+      for (int i = 0; i < count; ++i) buffer[i] = (*this)[tile * kTile + i];
+      return buffer;
+    }
+    const Layout layout(1, &classes_, &stride_);
+    const T* entries = read_tile(data_, dtype_, layout, tile * kTile, count, buffer);
+    std::fill(buffer + count, buffer + round_up(count, kPad), Form::template kMasked<T>);
+    return entries;
+  }
+
   // Calls visit(offset, entry, weight) on each vector of a tile, in order. The weights are found
   // four vectors at a time, which hides their latency, and meanwhile the next tile is fetched.
   template <class Visit>
-  TR_INLINE void for_each_weight(int64_t tile, const T* entries, V reference, Visit visit) const {
+  TR_INLINE void for_each_weight(int64_t tile, const T* entries, V reference, V scale,
+                                 Visit visit) const {
     using math::twin;
     const int count = round_up(size(tile), kPad), width = size_of(dtype_);
     const bool is_next = stride_ == 1 && tile + 2 < tiles();
     const char* ahead = advance(data_, is_next ? (tile + 1) * kTile : 0, dtype_);
-    const auto both = twin(reference, reference);
+    const auto four = [](V x) { return twin(twin(x, x), twin(x, x)); };
     int i = 0;
     for (; i + 4 * kStep <= count; i += 4 * kStep) {
       __builtin_prefetch(ahead + i * width);
       __builtin_prefetch(ahead + (i + 2 * kStep) * width);
       const auto at = [&](int vector) { return load<V>(entries + i + vector * kStep); };
       const auto entry = twin(twin(at(0), at(1)), twin(at(2), at(3)));
-      const auto weight = Form::weight(entry, twin(both, both));
+      const auto weight = Form::weight(entry, four(reference), four(scale));
       visit(i, entry.a.a, weight.a.a);
       visit(i + kStep, entry.a.b, weight.a.b);
       visit(i + 2 * kStep, entry.b.a, weight.b.a);
       visit(i + 3 * kStep, entry.b.b, weight.b.b);
     }
     for (; i < count; i += kStep) {
-      visit(i, load<V>(entries + i), Form::weight(load<V>(entries + i), reference));
+      visit(i, load<V>(entries + i), Form::weight(load<V>(entries + i), reference, scale));
     }
   }
 
   Mass weigh_tile(int64_t tile, bool with_moment, Faults& faults) const {
+    if (keeps_none_of(tile)) {
+      pace();
+      return {Form::template kLeastReference<T>, 0, 0};
+    }
     alignas(64) T buffer[kTile];
     const T* entries = read(tile, buffer);
     const int count = round_up(size(tile), kPad);
@@ -198,22 +264,21 @@ class Row {
       if (!Form::kIsLogits) low = math::smaller(front, math::smaller(back, low));
     }
     if (math::any(low < 0)) faults |= kNegativeWeight;
-    high = math::larger(high, other_high);
-    T largest = high[0];
-    for (int lane = 1; lane < kStep; ++lane) largest = std::max(largest, high[lane]);
+    const T largest = largest_lane(math::larger(high, other_high));
 
     // The weights of exactly 1 are counted apart, so that they can't swamp the small ones.
-    const V reference = math::splat<V>(largest);
+    const V reference = math::splat<V>(largest), scale = math::splat<V>(scale_);
     V small{}, moment{};
     decltype(small < 0) minus_ones{};
-    for_each_weight(
-        tile, entries, reference, [&](int, V entry, V weight) __attribute__((always_inline)) {
-          const auto is_one = weight == 1;
-          minus_ones += is_one;
-          small += V(math::to_bits(weight) & ~math::Bits<V>(is_one));
-          if (with_moment)
-            moment = math::fma(weight, Form::bounded_log_weight(entry, reference), moment);
-        });
+    for_each_weight(tile, entries, reference, scale,
+                    [&](int, V entry, V weight) __attribute__((always_inline)) {
+                      const auto is_one = weight == 1;
+                      minus_ones += is_one;
+                      small += V(math::to_bits(weight) & ~math::Bits<V>(is_one));
+                      if (with_moment)
+                        moment = math::fma(
+                            weight, Form::bounded_log_weight(entry, reference, scale), moment);
+                    });
     Mass mass{largest, 0, 0};
     for (int lane = 0; lane < kStep; ++lane) {
       mass.total += double(small[lane]) - minus_ones[lane];
@@ -225,6 +290,8 @@ class Row {
   void* data_;
   DType dtype_;
   int64_t classes_, stride_;
+  const uint32_t* kept_ = nullptr;
+  double scale_ = 1;
 };
 
 }  // namespace torchreparam::cpu

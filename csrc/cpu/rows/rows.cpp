@@ -34,8 +34,10 @@ class Sampler {
     parts_ = parts.data();
     tile_sums_.assign(row.tiles() + 1, 0);
     for (int64_t tile = 0; row.tiles() > 1 && tile < row.tiles(); ++tile) {
-      const double factor = Form::weight(parts[tile].reference, whole.reference);
-      tile_sums_[tile + 1] = tile_sums_[tile] + factor * parts[tile].total;
+      const Mass& part = parts[tile];
+      const double factor =
+          part.total == 0 ? 0 : Form::weight(part.reference, whole.reference, row.scale());
+      tile_sums_[tile + 1] = tile_sums_[tile] + factor * part.total;
     }
     class_sums_.resize(draws >= row.tiles() ? row.tiles() * width() : 0);
     if (class_sums_.empty()) return;
@@ -83,10 +85,11 @@ class Sampler {
     using V = Vector<T>;
     alignas(64) T weights[kTile];
     const T* entries = row_->read(tile, weights);
-    const V reference = math::splat<V>(parts_[tile].reference);
+    const V reference = math::splat<V>(parts_[tile].reference),
+            scale = math::splat<V>(row_->scale());
     const int size = row_->size(tile);
     for (int i = 0; i < size; i += kLanes<V>) {
-      store(weights + i, Form::weight(load<V>(entries + i), reference));
+      store(weights + i, Form::weight(load<V>(entries + i), reference, scale));
     }
     double sum = 0;
     for (int i = 0; i < size; ++i) sums[i] = sum += weights[i];
@@ -137,7 +140,8 @@ void scan_rows(const RowScan& scan, int64_t begin, int64_t end, Faults& faults) 
         for (int i = 0; i < count; i += kLanes<Doubles>) {
           using math::splat;
           store(found + i, Form::log_prob(load<Doubles>(found + i), splat<Doubles>(mass.reference),
-                                          splat<Doubles>(log_total), splat<Doubles>(log_floor)));
+                                          splat<Doubles>(log_total), splat<Doubles>(log_floor),
+                                          splat<Doubles>(row.scale())));
         }
         for (int i = 0; i < count; ++i) static_cast<T*>(scan.log_prob)[first + i * step] = found[i];
       }
@@ -175,7 +179,8 @@ void differentiate_rows(const RowGradient& job, int64_t begin, int64_t end, Faul
       }
     }
     const double of_entropy = job.of_entropy ? static_cast<const T*>(job.of_entropy)[r] : 0;
-    const auto terms = math::row_terms<Vector<T>>(mass, of_log_probs, of_entropy, uses_log_prob);
+    const auto terms =
+        math::row_terms<Vector<T>>(mass, of_log_probs, of_entropy, uses_log_prob, row.scale());
     share(row.tiles(), kRowGrain / kTile, [&](int64_t first_tile, int64_t end_tile) {
       alignas(64) T hits[kTile];
       for (int64_t tile = first_tile; tile < end_tile; ++tile) {

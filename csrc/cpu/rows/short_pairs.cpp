@@ -10,8 +10,10 @@ struct PanelPair {
   using V = Vector<T>;
   static constexpr int kRows = kLanes<V>;
 
-  PanelPair(const T* p_tile, const T* q_tile, int rows, int classes, Faults& faults)
-      : p(p_tile, rows, classes, false, faults), q(q_tile, rows, classes, false, faults) {
+  PanelPair(const RowPairs& all, int64_t first, const T* p_tile, const T* q_tile, int rows,
+            Faults& faults)
+      : p(all.p, first, p_tile, rows, false, faults), q(all.q, first, q_tile, rows, false, faults) {
+    const int classes = all.p.classes();
     pair.p = side(p);
     pair.q = side(q);
     T shift[kRows];
@@ -37,16 +39,13 @@ struct PanelPair {
 
   // Each of `to_p` and `to_q` is null, or has room for a whole panel.
   void differentiate(V upstream, int classes, T* to_p, T* to_q) const {
-    const auto put = [classes](T* to, V column) {
-      TR_UNROLL
-      for (int lane = 0; lane < kRows; ++lane) to[lane * classes] = column[lane];
-    };
     for (int k = 0; to_p && k < classes; ++k) {
-      put(to_p + k, pair.gradient_of_p(prob(k), ratios[k], kl, upstream));
+      p.put_gradient(k, pair.gradient_of_p(prob(k), ratios[k], kl, upstream), classes, to_p);
     }
     for (int k = 0; to_q && k < classes; ++k) {
       const V weight = load<V>(q.weights[k]);
-      put(to_q + k, pair.gradient_of_q(prob(k), q.entries[k], weight, kl, unfloored, upstream));
+      q.put_gradient(k, pair.gradient_of_q(prob(k), q.entries[k], weight, kl, unfloored, upstream),
+                     classes, to_q);
     }
   }
 
@@ -85,7 +84,7 @@ void find_panels(const RowPairs& pairs, T* kl, int64_t begin, int64_t end, Fault
   for_each_tile<T>(pairs, begin, end, [&](int64_t first, int count, const T* p, const T* q) {
     for (int row = 0; row < count; row += kRows) {
       const int rows = std::min(kRows, count - row), start = row * classes;
-      const PanelPair<T, P, Q> panels(p + start, q + start, rows, classes, faults);
+      const PanelPair<T, P, Q> panels(pairs, first + row, p + start, q + start, rows, faults);
       for (int lane = 0; lane < rows; ++lane) kl[first + row + lane] = panels.kl[lane];
     }
   });
@@ -105,7 +104,8 @@ void differentiate_panels(const PairGradient& job, int64_t begin, int64_t end) {
       const int rows = std::min(kRows, count - row), start = row * classes;
       T upstream[kRows] = {};
       std::copy_n(static_cast<const T*>(job.upstream) + first + row, rows, upstream);
-      const PanelPair<T, P, Q> panels(p + start, q + start, rows, classes, reported_by_forward);
+      const PanelPair<T, P, Q> panels(job.pairs, first + row, p + start, q + start, rows,
+                                      reported_by_forward);
       panels.differentiate(load<Vector<T>>(upstream), classes,
                            of_p.is_wanted() ? to_p + start : nullptr,
                            of_q.is_wanted() ? to_q + start : nullptr);

@@ -27,7 +27,7 @@ void scan_panel(const RowScan& scan, int64_t first, int rows, const T* tile, dou
   constexpr int kRows = Panel<T, Form>::kRows;
   const int classes = scan.rows.classes();
   const int64_t step = scan.picks.row_step;
-  Panel<T, Form> panel(tile, rows, classes, scan.entropy, faults);
+  Panel<T, Form> panel(scan.rows, first, tile, rows, scan.entropy, faults);
   if (scan.log_prob || scan.entropy) panel.take_logs();
   if (scan.entropy) std::copy_n(panel.entropy, rows, static_cast<T*>(scan.entropy) + first);
   for (int64_t draw = 0; draw < scan.picks.draws; ++draw) {
@@ -47,7 +47,7 @@ void scan_panel(const RowScan& scan, int64_t first, int rows, const T* tile, dou
         continue;
       }
       static_cast<T*>(scan.log_prob)[position + lane * step] = Form::template log_prob<double>(
-          tile[lane * classes + k], panel.reference[lane], panel.log_total[lane], log_floor);
+          panel.entries[k][lane], panel.reference[lane], panel.log_total[lane], log_floor);
     }
   }
 }
@@ -62,7 +62,7 @@ void differentiate_panel(const RowGradient& job, int64_t first, int rows, const 
   T uses_log_prob[kRows] = {};
   alignas(64) T hits[kShortClasses][kRows];
   std::fill_n(hits[0], classes * kRows, 0);
-  Panel<T, Form> panel(tile, rows, classes, job.of_entropy, faults);
+  Panel<T, Form> panel(job.rows, first, tile, rows, job.of_entropy, faults);
   panel.take_logs();
   for (int64_t draw = 0; job.of_log_prob && draw < job.picks.draws; ++draw) {
     for (int lane = 0; lane < rows; ++lane) {
@@ -92,8 +92,7 @@ void differentiate_panel(const RowGradient& job, int64_t first, int rows, const 
   for (int k = 0; k < classes; ++k) {
     const V gradient =
         Form::gradient(panel.entries[k], load<V>(panel.weights[k]), load<V>(hits[k]), terms);
-    TR_UNROLL
-    for (int lane = 0; lane < kRows; ++lane) to[lane * classes + k] = gradient[lane];
+    panel.put_gradient(k, gradient, classes, to);
   }
 }
 

@@ -26,6 +26,8 @@ struct Gradient {
   const T *of_log_prob, *of_entropy;
   double floor;
 
+  TR_DEVICE Rule<T, Form> rule(int64_t row) const { return rows.rule<T, Form>(row); }
+
   TR_DEVICE Hit hit(int64_t row, int64_t draw) const {
     const int64_t position = picks.position(row, draw), index = picks.index[position];
     if (index < 0 || index >= rows.classes()) {
@@ -46,11 +48,17 @@ struct Gradient {
       uses_log_prob |= own != 0;
     }
     return math::row_terms<T>(masses[row], of_log_probs, of_entropy ? of_entropy[row] : 0,
-                              uses_log_prob);
+                              uses_log_prob, rule(row).scale);
   }
 
   static TR_DEVICE T of_class(T entry, T hits, const Terms& terms) {
-    return Form::gradient(entry, Form::weight(entry, terms.reference), hits, terms);
+    return Form::gradient(entry, Form::weight(entry, terms.reference, terms.scale), hits, terms);
+  }
+
+  // The finished gradient of one class.
+  TR_DEVICE T of_hit(int64_t row, int64_t index, T hits, const Terms& terms) const {
+    const Rule<T, Form> own = rule(row);
+    return own.finished(of_class(own.entry(rows[row], index), hits, terms), index);
   }
 
   // Calls put(index, gradient) for each class of the row that was drawn, if takes(index).
@@ -65,7 +73,7 @@ struct Gradient {
       for (int other = 0; other < picks.draws; ++other) {
         if (picks.index[picks.position(row, other)] == index) hits += hit(row, other).gradient;
       }
-      put(index, of_class(rows[row].template at<T>(index), hits, terms));
+      put(index, of_hit(row, index, hits, terms));
     }
   }
 
@@ -83,7 +91,7 @@ void write_stretches(const Gradient<float, Form> job) {
         const Row target = job.target(row);
         const Stretch<kType> stretch(target, part);
         const math::RowTerms<float> terms = job.terms[row];
-        map_stretch(stretch, job.rows[row], target,
+        map_stretch(stretch, job.rows[row], job.rule(row), target,
                     [&](float entry) { return job.of_class(entry, 0, terms); });
         job.each_hit(
             row, terms, [&](int64_t index) { return stretch.takes(index); },
@@ -97,7 +105,9 @@ void write_panels(const Gradient<float, Form> job) {
     if (panel.has_row()) {
       const int64_t row = panel.row();
       const math::RowTerms<float> terms = job.terms ? job.terms[row] : job.terms_of(row);
-      panel.each_entry([&](float& entry) { entry = job.of_class(entry, 0, terms); });
+      const Rule<float, Form> rule = job.rule(row);
+      panel.each_entry([&](float& entry) { entry = job.of_class(entry, 0, terms) * rule.scale; });
+      panel.fill_unless_kept(rule.kept, 0);
       job.each_hit(
           row, terms, [&](int64_t index) { return index >= 0 && index < panel.classes; },
           [&](int64_t index, float found) { panel.entries()[index] = found; });
@@ -112,7 +122,7 @@ void write_chunks(const Gradient<T, Form> job) {
                 [=] __device__(const Team& team, int64_t row) {
                   const Span span = job.rows.any_span(team, job.rows.parts.split(row));
                   if (!team.live || span.first >= job.rows.classes()) return;
-                  Chunk<T> chunk = job.rows[row].template entries<T, Form>(span), hits{};
+                  Chunk<T> chunk = job.rows.template entries<T, Form>(row, span), hits{};
                   const math::RowTerms<T> terms = job.terms ? job.terms[row] : job.terms_of(row);
                   for (int draw = 0; draw < job.picks.draws; ++draw) {
                     const int64_t index = job.picks.index[job.picks.position(row, draw)];
@@ -124,7 +134,7 @@ void write_chunks(const Gradient<T, Form> job) {
 #pragma unroll
                   for (int j = 0; j < kChunk; ++j)
                     chunk.at[j] = job.of_class(chunk.at[j], hits.at[j], terms);
-                  job.target(row).put(span, chunk);
+                  job.rule(row).put_gradient(job.target(row), span, chunk);
                 });
 }
 
@@ -202,9 +212,8 @@ void differentiate_many(const Gradient<T, Form> job) {
     if (!starts_class(sorted.items + row * draws, i % draws)) return;
     const Hit hit = sorted.items[i];
     const Row target = unhit.target(row);
-    write(
-        target.data, target.dtype, hit.index,
-        unhit.of_class(unhit.rows[row].template at<T>(hit.index), hit.gradient, unhit.terms[row]));
+    write(target.data, target.dtype, hit.index,
+          unhit.of_hit(row, hit.index, hit.gradient, unhit.terms[row]));
   });
 }
 

@@ -17,16 +17,18 @@ template <class T, class P, class Q>
 struct Pairs {
   Table p, q;
 
+  TR_DEVICE math::ClassPair<T, P, Q> pair_of(int64_t row, const Divergence& found) const {
+    return math::pair_of<T, P, Q>(found, p.options.scale[row], q.options.scale[row]);
+  }
+
   // Calls body(j, p's entry, q's entry, p's probability) for the classes of a chunk.
   template <class Body>
   TR_DEVICE void visit(int64_t row, Span span, const math::ClassPair<T, P, Q>& pair,
                        Body body) const {
-    const Chunk<T> of_p = p[row].template entries<T, P>(span),
-                   of_q = q[row].template entries<T, Q>(span);
+    const Chunk<T> of_p = p.entries<T, P>(row, span), of_q = q.entries<T, Q>(row, span);
 #pragma unroll
     for (int j = 0; j < kChunk; ++j) {
-      body(j, of_p.at[j], of_q.at[j],
-           P::weight(of_p.at[j], pair.p.reference) * pair.p.inverse_total);
+      body(j, of_p.at[j], of_q.at[j], pair.prob(of_p.at[j]));
     }
   }
 };
@@ -52,7 +54,7 @@ void find_divergences(const RowPairs& given, T* kl) {
   find_masses(given.p, given.in_double(), watch_for(false), of_p);
   find_masses(given.q, given.in_double(), watch_for(false), of_q);
   for_each(rows, [=] __device__(int64_t row) {
-    terms[row] = math::pair_of<T, P, Q>({of_p[row], of_q[row]});
+    terms[row] = pairs.pair_of(row, {of_p[row], of_q[row]});
   });
   for_each_team(rows * parts, pairs.p.lanes, [=] __device__(const Team& team, int64_t item) {
     int64_t row = item;
@@ -61,7 +63,7 @@ void find_divergences(const RowPairs& given, T* kl) {
     T own = 0, unfloored = 0;
     pairs.visit(row, span, pair, [&](int, T p_entry, T q_entry, T prob) {
       own = math::fma(prob, pair.log_ratio(prob, p_entry, q_entry), own);
-      if (!Q::kIsLogits) unfloored += pair.unfloored(prob, Q::weight(q_entry, pair.q.reference));
+      if (!Q::kIsLogits) unfloored += pair.unfloored(prob, pair.q_weight(q_entry));
     });
     const Sums all = team.reduce(Sums{own, unfloored});
     if (team.leads()) sums[item] = all;
@@ -107,7 +109,7 @@ void differentiate(const PairGradient& job) {
   PairTerms<T, P, Q>* const terms = row_terms.data();
   const Divergence* const kept = job.pairs.kept;
   for_each(pairs.p.count, [=] __device__(int64_t row) {
-    terms[row] = {math::pair_of<T, P, Q>(kept[row]), T(kept[row].kl), T(kept[row].unfloored)};
+    terms[row] = {pairs.pair_of(row, kept[row]), T(kept[row].kl), T(kept[row].unfloored)};
   });
 
   const Sink<T> p_sink(job.of_p), q_sink(job.of_q);
@@ -126,12 +128,14 @@ void differentiate(const PairGradient& job) {
             own.pair.gradient_of_p(prob, own.pair.log_ratio(prob, p_entry, q_entry), own.kl, slope);
       }
       if (to_q) {
-        const T weight = Q::weight(q_entry, own.pair.q.reference);
+        const T weight = own.pair.q_weight(q_entry);
         of_q.at[j] = own.pair.gradient_of_q(prob, q_entry, weight, own.kl, own.unfloored, slope);
       }
     });
-    if (to_p) pairs.p.dense(to_p, p_dtype, row).put(span, of_p);
-    if (to_q) pairs.p.dense(to_q, q_dtype, row).put(span, of_q);
+    if (to_p)
+      Rule<T, P>(pairs.p.options, row).put_gradient(pairs.p.dense(to_p, p_dtype, row), span, of_p);
+    if (to_q)
+      Rule<T, Q>(pairs.q.options, row).put_gradient(pairs.p.dense(to_q, q_dtype, row), span, of_q);
   });
   p_sink.close();
   q_sink.close();

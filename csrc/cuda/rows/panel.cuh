@@ -36,6 +36,16 @@ struct Panel {
     if (classes & 1) body(entry[0]);
   }
 
+  // In this thread's row, whose kept set is one word, or null.
+  TR_DEVICE void fill_unless_kept(const uint32_t* kept, float filler) const {
+    if (!kept) return;
+    uint32_t bits = *kept;
+    each_entry([&](float& entry) {
+      if (!(bits & 1)) entry = filler;
+      bits >>= 1;
+    });
+  }
+
   TR_DEVICE void load(const Table& table) const {
     const void* const from = advance(table.first.data, first * table.strides[0], kType);
     const int gap = table.strides[0] - classes;
@@ -74,7 +84,7 @@ struct Panel {
 };
 
 inline bool has_panels(const Table& rows) {
-  constexpr int kMostClasses = 32;
+  constexpr int kMostClasses = math::kWordClasses;
   return rows.classes() <= kMostClasses && rows.first.dtype != DType::kFloat64 &&
          rows.first.stride == 1 && rows.dims == 1 && rows.strides[0] < INT_MAX / kThreads;
 }

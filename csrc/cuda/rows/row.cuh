@@ -66,12 +66,6 @@ struct Row {
     return chunk;
   }
 
-  // Padded with masked classes.
-  template <class T, class Form>
-  TR_DEVICE Chunk<T> entries(Span span) const {
-    return load<T>(span, Form::template kMasked<T>);
-  }
-
   template <class T>
   TR_DEVICE void put(Span span, const Chunk<T>& chunk) const {
     if (void* const address = whole<T>(span)) return store(address, dtype, chunk);
@@ -82,9 +76,69 @@ struct Row {
   }
 };
 
+// A row's options: how its entries are read, and how their gradient is finished. Weights have none.
+template <class T, class Form>
+struct Rule {
+  const uint32_t* kept = nullptr;
+  T scale = 1;
+
+  TR_DEVICE Rule(const RowOptions& options, int64_t row) {
+    if (Form::kIsLogits) kept = options.kept_of(row), scale = options.scale[row];
+  }
+
+  // A bit for each of up to 32 neighbours, which are all in the row. There must be a kept set.
+  TR_DEVICE uint32_t bits(uint64_t first, int count) const {
+    const uint32_t* const word = kept + first / math::kWordClasses;
+    const int skipped = first % math::kWordClasses;
+    const uint64_t next = skipped + count > math::kWordClasses ? word[1] : 0;
+    return (next << math::kWordClasses | word[0]) >> skipped;
+  }
+
+  // The same for a chunk.
+  TR_DEVICE uint32_t bits(Span span, int64_t classes) const {
+    if (span.step == 1) return span.first < classes ? bits(span.first, 1) : 0;  // within one word
+    uint32_t found = 0;
+#pragma unroll
+    for (int j = 0; j < kChunk; ++j)
+      found |= (span[j] < classes && math::is_kept(kept, span[j])) << j;
+    return found;
+  }
+
+  template <int kCount>
+  static TR_DEVICE void fill_unless(uint32_t bits, T filler, Pack<T, kCount>& values) {
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) values.at[j] = bits >> j & 1 ? values.at[j] : filler;
+  }
+
+  template <class Wide = T>
+  TR_DEVICE Wide entry(const Row& row, int64_t index) const {
+    return math::is_kept(kept, index) ? row.at<Wide>(index) : Form::template kMasked<Wide>;
+  }
+
+  // Padded with masked classes.
+  TR_DEVICE Chunk<T> entries(const Row& row, Span span) const {
+    Chunk<T> chunk = row.load<T>(span, Form::template kMasked<T>);
+    if (kept) fill_unless(bits(span, row.classes), Form::template kMasked<T>, chunk);
+    return chunk;
+  }
+
+  // These two take the gradient of the scaled logits, and give that of the given ones.
+  TR_DEVICE T finished(T gradient, int64_t index) const {
+    return math::is_kept(kept, index) ? gradient * scale : 0;
+  }
+
+  TR_DEVICE void put_gradient(const Row& to, Span span, Chunk<T> gradient) const {
+#pragma unroll
+    for (T& each : gradient.at) each *= scale;
+    if (kept) fill_unless(bits(span, to.classes), 0, gradient);
+    to.put(span, gradient);
+  }
+};
+
 // Rows, as a kernel finds them.
 struct Table {
   Row first;
+  RowOptions options;
   int64_t count;
   Divider parts;
   int lanes;  // of the team that holds a part
@@ -94,6 +148,7 @@ struct Table {
 
   static Table of(const Rows& rows) {
     Table table{{rows.data, rows.dtype, rows.classes(), rows.strides[0]},
+                rows.options,
                 rows.count,
                 Divider::by(divide_up(rows.classes(), kPart)),
                 lanes_for(divide_up(rows.classes(), kChunk))};
@@ -113,10 +168,22 @@ struct Table {
   TR_INLINE bool is_short() const { return parts.size == 1; }
   int64_t all_parts() const { return count * parts.size; }
 
+  TR_DEVICE int64_t offset(int64_t row) const { return offset_of(row, dims, sizes, strides); }
+
   TR_DEVICE Row operator[](int64_t row) const {
     Row found = first;
-    found.data = advance(first.data, offset_of(row, dims, sizes, strides), first.dtype);
+    found.data = advance(first.data, offset(row), first.dtype);
     return found;
+  }
+
+  template <class T, class Form>
+  TR_DEVICE Rule<T, Form> rule(int64_t row) const {
+    return {options, row};
+  }
+
+  template <class T, class Form>
+  TR_DEVICE Chunk<T> entries(int64_t row, Span span) const {
+    return rule<T, Form>(row).entries((*this)[row], span);
   }
 
   // The same row of a dense array.
@@ -178,6 +245,7 @@ struct Tally {
     }
   };
 
+  T scale;
   T reference = Form::template kLeastReference<T>;
   Sums sums{};
 
@@ -188,15 +256,16 @@ struct Tally {
 
   // The entry is at most the reference.
   TR_DEVICE T weight_of(T entry) const {
-    if constexpr (kIsRough) return rough_exp2((entry - reference) * 1.4426950408889634f);
-    return Form::weight(entry, reference);
+    if constexpr (kIsRough) return rough_exp2((entry - reference) * scale * 1.4426950408889634f);
+    return Form::weight(entry, reference, scale);
   }
 
   // Returns the weight.
   TR_DEVICE T add(T entry, bool with_moment) {
     const T weight = weight_of(entry);
     if (Form::kIsLogits || with_moment)
-      sums.moment = math::fma(weight, Form::bounded_log_weight(entry, reference), sums.moment);
+      sums.moment =
+          math::fma(weight, Form::bounded_log_weight(entry, reference, scale), sums.moment);
     if (weight == 1) {
       sums.ones += 1;
     } else {
@@ -208,8 +277,8 @@ struct Tally {
   TR_DEVICE void raise_to(T high) {
     if (!(high > reference)) return;
     const auto raised =
-        math::rebase<Form, T>({reference, sums.ones + sums.small, sums.moment}, high);
-    *this = {high, {0, raised.total, raised.moment}};
+        math::rebase<Form, T>({reference, sums.ones + sums.small, sums.moment}, high, scale);
+    *this = {scale, high, {0, raised.total, raised.moment}};
   }
 
   TR_DEVICE Mass mass() const { return {reference, double(sums.ones) + sums.small, sums.moment}; }
@@ -217,8 +286,8 @@ struct Tally {
 
 // The mass of a part, relative to its largest entry. `entries` are left as weights.
 template <class T, class Form>
-TR_DEVICE Mass weigh(const Team& team, Chunk<T>& entries, bool with_moment, Watch watch) {
-  Tally<T, Form> tally;
+TR_DEVICE Mass weigh(const Team& team, Chunk<T>& entries, T scale, bool with_moment, Watch watch) {
+  Tally<T, Form> tally{scale};
   T low = 0;
 #pragma unroll
   for (const T entry : entries.at) {

@@ -74,15 +74,18 @@ struct Scan {
   // Short rows with few picks are done in one kernel, from registers.
   TR_INLINE bool is_fused() const { return rows.is_short() && picks.draws <= kFewDraws; }
 
+  TR_DEVICE Rule<T, Form> rule(int64_t row) const { return rows.rule<T, Form>(row); }
+
   TR_DEVICE Chunk<T> entries(const Team& team, int64_t row, int64_t part) const {
-    return rows[row].template entries<T, Form>(rows.span(team, part));
+    return rows.entries<T, Form>(row, rows.span(team, part));
   }
 
   TR_DEVICE RunningSums running_sums(const Team& team, int64_t row, int64_t part) const {
     const T reference = (rows.is_short() ? masses : parts)[row * rows.parts.size + part].reference;
     Chunk<T> weights = entries(team, row, part);
+    const T scale = rule(row).scale;
 #pragma unroll
-    for (T& each : weights.at) each = Form::weight(each, reference);
+    for (T& each : weights.at) each = Form::weight(each, reference, scale);
     return {team, weights};
   }
 
@@ -103,8 +106,9 @@ struct Scan {
   TR_DEVICE void score(int64_t row, int64_t position, double reference, double log_total) const {
     const int64_t index = picks.index[position];
     if (index < 0 || index >= rows.classes()) return report(kNoSuchClass);
-    log_prob[position] =
-        Form::log_prob(rows[row].template at<double>(index), reference, log_total, log_floor);
+    const Rule<T, Form> own = rule(row);
+    const double entry = own.template entry<double>(rows[row], index);
+    log_prob[position] = Form::log_prob(entry, reference, log_total, log_floor, double(own.scale));
   }
 
   // Returns the log of the total.
@@ -152,7 +156,9 @@ void scan_panels(const Scan<float, Form> scan) {
   const int draws = scan.draws(), scores = !draws || scan.log_prob || scan.entropy || scan.masses;
   for_each_panel<kType>(scan.rows, [=] __device__(const Panel<kType>& panel) {
     if (!panel.has_row()) return;
-    Tally<float, Form, kType> tally;
+    const Rule<float, Form> rule = scan.rule(panel.row());
+    panel.fill_unless_kept(rule.kept, Form::template kMasked<float>);
+    Tally<float, Form, kType> tally{rule.scale};
     float low = 0;
     panel.each_entry([&](float entry) {
       tally.reference = tally.highest(entry, tally.reference);
@@ -172,8 +178,8 @@ void weigh_stretches(const Scan<float, Form> scan) {
         if (!team.live) return;
         int64_t row = item;
         const int64_t part = scan.rows.parts.split(row);
-        const Mass mass =
-            weigh_stretch<kType, Form>(scan.rows[row], part, scan.entropy, scan.watch);
+        const Mass mass = weigh_stretch<kType, Form>(scan.rows[row], scan.rule(row), part,
+                                                     scan.entropy, scan.watch);
         if (team.leads()) scan.parts[item] = mass;
       });
 }
@@ -182,7 +188,7 @@ template <class T, class Form>
 void scan_short_rows(const Scan<T, Form> scan) {
   for_each_team(scan.rows.count, scan.rows.lanes, [=] __device__(const Team& team, int64_t row) {
     Chunk<T> weights = scan.entries(team, row, 0);
-    const Mass mass = weigh<T, Form>(team, weights, scan.entropy, scan.watch);
+    const Mass mass = weigh<T, Form>(team, weights, scan.rule(row).scale, scan.entropy, scan.watch);
     const int draws = scan.is_fused() ? scan.picks.draws : 0;
     if (draws > 0 && scan.draws()) {
       const RunningSums sums(team, weights);
@@ -202,7 +208,7 @@ void weigh_parts(const Scan<T, Form> scan) {
     int64_t row = item;
     const int64_t part = scan.rows.parts.split(row);
     Chunk<T> entries = scan.entries(team, row, part);
-    const Mass mass = weigh<T, Form>(team, entries, scan.entropy, scan.watch);
+    const Mass mass = weigh<T, Form>(team, entries, scan.rule(row).scale, scan.entropy, scan.watch);
     if (team.leads()) scan.parts[item] = mass;
   });
 }
@@ -212,13 +218,14 @@ void join_parts(const Scan<T, Form> scan) {
   const int64_t count = scan.rows.parts.size;
   for_each_team(scan.rows.count, lanes_for(count), [=] __device__(const Team& team, int64_t row) {
     const Mass* const parts = scan.parts + row * count;
+    const double scale = scan.rule(row).scale;
     Mass mass{parts[0].reference, 0, 0};
     for (int64_t i = team.lane; i < count; i += team.lanes) {
       mass.reference = math::larger(parts[i].reference, mass.reference);
     }
     mass.reference = team.reduce(mass.reference, Larger{});
     for (int64_t i = team.lane; i < count; i += team.lanes) {
-      const Mass rebased = math::rebase<Form>(parts[i], mass.reference);
+      const Mass rebased = math::rebase<Form>(parts[i], mass.reference, scale);
       mass.total += rebased.total;
       mass.moment += rebased.moment;
     }
@@ -227,7 +234,8 @@ void join_parts(const Scan<T, Form> scan) {
     if (team.leads()) scan.conclude(row, mass);
     uint64_t carry = 0;
     for (int64_t i = team.lane; scan.draws() && i - team.lane < count; i += team.lanes) {
-      const double total = i < count ? math::rebase<Form>(parts[i], mass.reference).total : 0;
+      const double total =
+          i < count ? math::rebase<Form>(parts[i], mass.reference, scale).total : 0;
       const double share = total / mass.total;
       const uint64_t own = share > 0 && share < 2 ? uint64_t(std::ceil(share * 0x1p62)) : 0;
       const uint64_t before = team.scan(own, carry);

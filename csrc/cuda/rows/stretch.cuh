@@ -38,6 +38,16 @@ struct Stretch {
     return advance(row.data, first + head + lane * kCount, kType);
   }
 
+  // Which classes are kept of this lane's vector, `vector` past its first. There is a kept set.
+  template <class Form>
+  TR_DEVICE uint32_t bits(const Rule<float, Form>& rule, int vector) const {
+    // A part starts at a whole word, so the rest needs only 32-bit arithmetic.
+    Rule<float, Form> of_part = rule;
+    of_part.kept += first / math::kWordClasses;
+    return vector + lane < vectors ? of_part.bits(unsigned(head + (vector + lane) * kCount), kCount)
+                                   : 0;
+  }
+
   TR_DEVICE bool takes(int64_t index) const {
     if (index < first || index >= first + count) return false;
     const unsigned place = int(index - first) - head;
@@ -48,15 +58,17 @@ struct Stretch {
 
 // The mass of a part, in every lane.
 template <DType kType, class Form>
-TR_DEVICE Mass weigh_stretch(const Row& row, int64_t part, bool with_moment, Watch watch) {
+TR_DEVICE Mass weigh_stretch(const Row& row, Rule<float, Form> rule, int64_t part, bool with_moment,
+                             Watch watch) {
   using Own = Stretch<kType>;
   constexpr float kMasked = Form::template kMasked<float>;
   const Own stretch(row, part);
-  const float edge = stretch.has_edge() ? read<float>(row.data, kType, stretch.edge()) : kMasked;
+  const bool has_edge = stretch.has_edge() && math::is_kept(rule.kept, stretch.edge());
+  const float edge = has_edge ? read<float>(row.data, kType, stretch.edge()) : kMasked;
   const float padding =
       size_of(kType) == 4 ? kMasked : math::bit_cast<float>(narrow(kMasked, kMasked, kType));
   const char* const from = stretch.start(row);
-  Tally<float, Form, kType> tally;
+  Tally<float, Form, kType> tally{rule.scale};
   float low = 0;
 #pragma unroll 1
   for (int done = 0; done < stretch.vectors; done += Own::kLoads * kWarp) {
@@ -68,10 +80,17 @@ TR_DEVICE Mass weigh_stretch(const Row& row, int64_t part, bool with_moment, Wat
       if (vector + stretch.lane < stretch.vectors)
         start_load(loaded[i], from + vector * kVectorBytes, kType);
     }
+#pragma unroll
+    for (auto& values : loaded) unpack(values, kType);
+    if (rule.kept) {
+#pragma unroll
+      for (int i = 0; i < Own::kLoads; ++i) {
+        rule.fill_unless(stretch.bits(rule, done + i * kWarp), kMasked, loaded[i]);
+      }
+    }
     float high = tally.reference;
 #pragma unroll
-    for (auto& values : loaded) {
-      unpack(values, kType);
+    for (const auto& values : loaded) {
 #pragma unroll
       for (const float entry : values.at) {
         high = tally.highest(entry, high);
@@ -93,10 +112,11 @@ TR_DEVICE Mass weigh_stretch(const Row& row, int64_t part, bool with_moment, Wat
   return tally.mass();
 }
 
-// Writes function(entry) for each class of a stretch of `to`. `from` may be aligned otherwise.
-template <DType kType, class Function>
-TR_DEVICE void map_stretch(const Stretch<kType>& stretch, const Row& from, const Row& to,
-                           Function function) {
+// Writes a stretch of a gradient, from function(entry), which is that of the scaled logit. What it
+// gives for a class that is not kept does not matter. `from` may be aligned otherwise than `to`.
+template <DType kType, class Form, class Function>
+TR_DEVICE void map_stretch(const Stretch<kType>& stretch, const Row& from, Rule<float, Form> rule,
+                           const Row& to, Function function) {
   using Own = Stretch<kType>;
   constexpr int kLoads = 4;
   const char* const source = stretch.start(from);
@@ -122,11 +142,13 @@ TR_DEVICE void map_stretch(const Stretch<kType>& stretch, const Row& from, const
       if (vector + stretch.lane >= stretch.vectors) break;
       unpack(loaded[i], kType);
 #pragma unroll
-      for (float& entry : loaded[i].at) entry = function(entry);
+      for (float& entry : loaded[i].at) entry = function(entry) * rule.scale;
+      if (rule.kept) rule.fill_unless(stretch.bits(rule, vector), 0, loaded[i]);
       store(target + vector * kVectorBytes, kType, loaded[i]);
     }
   }
-  if (stretch.has_edge()) write(to.data, kType, stretch.edge(), function(edge));
+  if (stretch.has_edge())
+    write(to.data, kType, stretch.edge(), rule.finished(function(edge), stretch.edge()));
 }
 
 }  // namespace torchreparam::cuda

@@ -36,8 +36,10 @@ TR_INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 TR_INLINE Doubles larger(Doubles a, Doubles b) { return _mm256_max_pd(a, b); }
 TR_INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 TR_INLINE Doubles smaller(Doubles a, Doubles b) { return _mm256_min_pd(a, b); }
-TR_INLINE bool any(FloatMask mask) { return _mm256_movemask_ps(__m256(mask)) != 0; }
-TR_INLINE bool any(DoubleMask mask) { return _mm256_movemask_pd(__m256d(mask)) != 0; }
+TR_INLINE uint32_t lane_bits(FloatMask mask) { return _mm256_movemask_ps(__m256(mask)); }
+TR_INLINE uint32_t lane_bits(DoubleMask mask) { return _mm256_movemask_pd(__m256d(mask)); }
+TR_INLINE bool any(FloatMask mask) { return lane_bits(mask) != 0; }
+TR_INLINE bool any(DoubleMask mask) { return lane_bits(mask) != 0; }
 
 TR_INLINE Doubles widen(Vector<float, 4> x) { return _mm256_cvtps_pd(x); }
 TR_INLINE Words widen(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }

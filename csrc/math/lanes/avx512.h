@@ -38,8 +38,10 @@ TR_INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 TR_INLINE Doubles larger(Doubles a, Doubles b) { return _mm512_max_pd(a, b); }
 TR_INLINE Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 TR_INLINE Doubles smaller(Doubles a, Doubles b) { return _mm512_min_pd(a, b); }
-TR_INLINE bool any(FloatMask mask) { return _mm512_movepi32_mask(__m512i(mask)) != 0; }
-TR_INLINE bool any(DoubleMask mask) { return _mm512_movepi64_mask(__m512i(mask)) != 0; }
+TR_INLINE uint32_t lane_bits(FloatMask mask) { return _mm512_movepi32_mask(__m512i(mask)); }
+TR_INLINE uint32_t lane_bits(DoubleMask mask) { return _mm512_movepi64_mask(__m512i(mask)); }
+TR_INLINE bool any(FloatMask mask) { return lane_bits(mask) != 0; }
+TR_INLINE bool any(DoubleMask mask) { return lane_bits(mask) != 0; }
 
 TR_INLINE Doubles widen(Vector<float, 8> x) { return _mm512_cvtps_pd(x); }
 TR_INLINE Words widen(Halves x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); }

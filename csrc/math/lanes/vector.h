@@ -34,6 +34,26 @@ struct Lane<Doubles> {
   using Bits = WideWords;
 };
 
+// Bit i is set if lane i of the mask is. An instruction set may have a quicker overload.
+template <class Mask>
+TR_INLINE uint32_t lane_bits(Mask mask) {
+  uint32_t bits = 0;
+  TR_UNROLL
+  for (unsigned lane = 0; lane < sizeof(Mask) / sizeof(mask[0]); ++lane) {
+    bits |= uint32_t(mask[lane]) & 1u << lane;
+  }
+  return bits;
+}
+
+// The other way, for the lanes of V.
+template <class V>
+TR_INLINE auto lane_mask(uint32_t bits) {
+  Bits<V> own{};
+  TR_UNROLL
+  for (int lane = 0; lane < kLanes<V>; ++lane) own[lane] = 1u << lane;
+  return (own & bits) != 0;
+}
+
 TR_INLINE Floats signed_to_float(Words words) {
   return __builtin_convertvector(Vector<int32_t>(words), Floats);
 }

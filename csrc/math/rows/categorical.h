@@ -1,7 +1,8 @@
 // A row of classes, given by raw logits or by weights that need not sum to 1.
 //
 // Every quantity is taken relative to a reference, the row's largest entry, so that neither a large
-// common offset nor a large common factor costs digits or overflows.
+// common offset nor a large common factor costs digits or overflows. Only then are logits
+// multiplied by their `scale`, the inverse of a temperature. Weights have none.
 #pragma once
 
 #include "math/random/noise.h"
@@ -25,6 +26,7 @@ struct RowTerms {
   V of_log_probs;  // the upstream gradient, summed over the row's draws
   V of_entropy;
   V used;  // 0 only if every upstream gradient of the row is 0, which their sum can't tell
+  V scale = splat<V>(1);
 };
 
 // What is left out of the loss has a gradient of 0. That holds too for a row with no mass, NaN or
@@ -43,25 +45,27 @@ struct Logits {
   static constexpr Real<V> kLeastReference = std::numeric_limits<Real<V>>::lowest();
 
   template <class V>
-  static TR_INLINE V weight(V logit, V reference) {
-    return exp_of_non_positive(logit - reference);
+  static TR_INLINE V weight(V logit, V reference, V scale = splat<V>(1)) {
+    return exp_of_non_positive((logit - reference) * scale);
   }
 
   // For a product with the weight, which is 0 at this bound.
   template <class V>
-  static TR_INLINE V bounded_log_weight(V logit, V reference) {
-    return at_least(logit - reference, kExpIsZero<V>);
+  static TR_INLINE V bounded_log_weight(V logit, V reference, V scale = splat<V>(1)) {
+    return at_least((logit - reference) * scale, kExpIsZero<V>);
   }
 
   template <class V>
-  static TR_INLINE V log_prob(V logit, V reference, V log_total, V /*floor*/) {
-    return (logit - reference) - log_total;
+  static TR_INLINE V log_prob(V logit, V reference, V log_total, V /*floor*/,
+                              V scale = splat<V>(1)) {
+    return (logit - reference) * scale - log_total;
   }
 
-  // `hits` is the upstream gradient, summed over the draws of this class.
+  // That of the scaled logit. `hits` is the upstream gradient, summed over the draws of this class.
   template <class V>
   static TR_INLINE V gradient(V logit, V weight, V hits, const RowTerms<V>& row) {
-    const V surprise = bounded_log_weight(logit, row.reference) - row.log_total + row.entropy;
+    const V surprise =
+        bounded_log_weight(logit, row.reference, row.scale) - row.log_total + row.entropy;
     const V prob = weight * row.inverse_total;
     const V slope = -fma(surprise, row.of_entropy, row.of_log_probs);
     return zero_unless_used(row.used, fma(prob, slope, hits));
@@ -76,17 +80,17 @@ struct Weights {
   static constexpr Real<V> kLeastReference = kSmallestNormal<V>;
 
   template <class V>
-  static TR_INLINE V weight(V given, V reference) {
+  static TR_INLINE V weight(V given, V reference, V /*scale*/ = V()) {
     return given / reference;
   }
 
   template <class V>
-  static TR_INLINE V bounded_log_weight(V given, V reference) {
+  static TR_INLINE V bounded_log_weight(V given, V reference, V /*scale*/ = V()) {
     return log_of_normal(larger(given / reference, splat<V>(kSmallestNormal<V>)));
   }
 
   template <class V>
-  static TR_INLINE V log_prob(V given, V reference, V log_total, V log_floor) {
+  static TR_INLINE V log_prob(V given, V reference, V log_total, V log_floor, V /*scale*/ = V()) {
     return at_least(bounded_log_weight(given, reference) - log_total, log_floor);
   }
 
@@ -105,9 +109,9 @@ struct Weights {
 
 // The same mass, relative to a reference that is at least its own.
 template <class Form, class V>
-TR_INLINE Mass<V> rebase(const Mass<V>& mass, V reference) {
-  const V factor = Form::weight(mass.reference, reference);
-  const V shift = Form::bounded_log_weight(mass.reference, reference);
+TR_INLINE Mass<V> rebase(const Mass<V>& mass, V reference, V scale = splat<V>(1)) {
+  const V factor = Form::weight(mass.reference, reference, scale);
+  const V shift = Form::bounded_log_weight(mass.reference, reference, scale);
   return {reference, factor * mass.total, factor * fma(mass.total, shift, mass.moment)};
 }
 
@@ -125,16 +129,13 @@ TR_INLINE V entropy(const Mass<V>& mass, V log_total) {
 // `uses_log_prob` is whether any of the row's log-probs has an upstream gradient other than 0.
 template <class V>
 TR_INLINE RowTerms<V> row_terms(const Mass<double>& mass, double of_log_probs, double of_entropy,
-                                bool uses_log_prob = true) {
+                                bool uses_log_prob = true, double scale = 1) {
   const double log_sum = log_total(mass);
   const bool used = uses_log_prob || of_entropy != 0;
-  return {splat<V>(mass.reference),
-          splat<V>(1 / mass.total),
-          splat<V>(log_sum),
-          splat<V>(entropy(mass, log_sum)),
-          splat<V>(of_log_probs),
-          splat<V>(of_entropy),
-          splat<V>(used)};
+  return {splat<V>(mass.reference), splat<V>(1 / mass.total),
+          splat<V>(log_sum),        splat<V>(entropy(mass, log_sum)),
+          splat<V>(of_log_probs),   splat<V>(of_entropy),
+          splat<V>(used),           splat<V>(scale)};
 }
 
 // The same where the entropy has no gradient, which saves a logarithm.

@@ -17,6 +17,12 @@ struct Divergence {
 template <class V>
 struct SideTerms {
   V reference, inverse_total, least;
+  V scale = splat<V>(1);
+
+  template <class Form>
+  TR_INLINE V weight(V entry) const {
+    return Form::weight(entry, reference, scale);
+  }
 };
 
 template <class V>
@@ -26,6 +32,9 @@ template <class V, class P, class Q>
 struct ClassPair {
   SideTerms<V> p, q;
   V shift;  // log(p's total / q's total), rounded once, so that close rows keep their digits
+
+  TR_INLINE V prob(V p_entry) const { return p.template weight<P>(p_entry) * p.inverse_total; }
+  TR_INLINE V q_weight(V q_entry) const { return q.template weight<Q>(q_entry); }
 
   // log(p / q). It is 0 where p has no mass, and else +inf where q has none.
   TR_INLINE V log_ratio(V prob, V p_entry, V q_entry) const {
@@ -59,20 +68,23 @@ struct ClassPair {
  private:
   template <class Form>
   static TR_INLINE V log_weight(V entry, const SideTerms<V>& side) {
-    if (Form::kIsLogits) return entry - side.reference;
+    if (Form::kIsLogits) return (entry - side.reference) * side.scale;
     return at_least(Form::bounded_log_weight(entry, side.reference), side.least);
   }
 };
 
 template <class V>
-TR_INLINE SideTerms<V> side_terms(const Mass<double>& mass, double log_total) {
-  return {splat<V>(mass.reference), splat<V>(1 / mass.total), splat<V>(kLogRarest<V> + log_total)};
+TR_INLINE SideTerms<V> side_terms(const Mass<double>& mass, double log_total, double scale) {
+  return {splat<V>(mass.reference), splat<V>(1 / mass.total), splat<V>(kLogRarest<V> + log_total),
+          splat<V>(scale)};
 }
 
 template <class V, class P, class Q>
-TR_INLINE ClassPair<V, P, Q> pair_of(const Divergence<double>& found) {
+TR_INLINE ClassPair<V, P, Q> pair_of(const Divergence<double>& found, double p_scale,
+                                     double q_scale) {
   const double log_p = log_total(found.p), log_q = log_total(found.q);
-  return {side_terms<V>(found.p, log_p), side_terms<V>(found.q, log_q), splat<V>(log_p - log_q)};
+  return {side_terms<V>(found.p, log_p, p_scale), side_terms<V>(found.q, log_q, q_scale),
+          splat<V>(log_p - log_q)};
 }
 
 }  // namespace torchreparam::math

@@ -1,34 +1,105 @@
 // From tensors to the plain structs that the row loops take, and from their faults to errors.
 #pragma once
 
+#include <variant>
+
 #include "ops/noise.h"
 
 namespace torchreparam::ops {
 
+inline Tensor dense(const Tensor& tensor, at::ScalarType dtype) {
+  if (!tensor.defined()) return tensor;
+  check_ordinary(tensor);
+  const Tensor typed = tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
+  return (typed.is_neg() ? typed.resolve_neg() : typed).contiguous();
+}
+
+template <class T = void>
+T* data_or_null(const Tensor& tensor) {
+  return tensor.defined() ? static_cast<T*>(const_cast<void*>(tensor.const_data_ptr())) : nullptr;
+}
+
+inline IntArrayRef batch_of(const Tensor& rows) { return rows.sizes().slice(0, rows.dim() - 1); }
+
+// All but the dtype and what goes with it.
+inline Rows layout_of(const Tensor& tensor) {
+  Rows rows{const_cast<void*>(tensor.const_data_ptr())};
+  rows.dims = tensor.dim();
+  std::copy(tensor.sizes().rbegin(), tensor.sizes().rend(), rows.sizes);
+  std::copy(tensor.strides().rbegin(), tensor.strides().rend(), rows.strides);
+  rows.count = tensor.numel() / rows.classes();
+  return rows;
+}
+
+// A number, or a tensor of shape (*batch, 1) whose batch shape may be broadcast.
+using Numbers = std::variant<Tensor, double>;
+
+// The scale of the logits, and the words of their kept set. None stands for neither.
+using Options = std::optional<std::tuple<Numbers, std::optional<Tensor>>>;
+
+// Lays tensors over the rows of a batch, and owns what it had to copy for that.
+class OverRows {
+ public:
+  PerRow numbers(const char* name, const Numbers& given, IntArrayRef batch) {
+    if (const double* value = std::get_if<double>(&given)) return {*value};
+    const Tensor& laid = lay(name, std::get<Tensor>(given), at::kDouble, batch, 1);
+    return {0, data_or_null<double>(laid), laid.numel() > 1};
+  }
+
+  RowOptions options(const Options& given, bool is_logits, IntArrayRef batch, int64_t classes) {
+    if (!given) return {};
+    TORCH_CHECK_VALUE(is_logits, "only logits take options");
+    RowOptions options{numbers("scale", std::get<0>(*given), batch)};
+    if (const std::optional<Tensor>& kept = std::get<1>(*given)) {
+      const int64_t words = math::words_for(classes);
+      const Tensor& laid = lay("kept", *kept, at::kInt, batch, words);
+      options.kept = data_or_null<uint32_t>(laid);
+      options.kept_step = laid.numel() > words ? words : 0;
+    }
+    return options;
+  }
+
+ private:
+  // Dense, with one row for all or with a row for each.
+  const Tensor& lay(const char* name, const Tensor& given, at::ScalarType dtype, IntArrayRef batch,
+                    int64_t width) {
+    check_ordinary(given);
+    TORCH_CHECK_TYPE(given.scalar_type() == dtype, name, " must be ", dtype, ", not ",
+                     given.scalar_type());
+    Shape shape(batch);
+    shape.push_back(width);
+    TORCH_CHECK_VALUE(
+        given.dim() > 0 && given.size(-1) == width && broadcasts_to(given.sizes(), shape), name,
+        " of shape ", given.sizes(), " does not broadcast to ", IntArrayRef(shape));
+    const bool fits = given.numel() == width || given.sizes() == IntArrayRef(shape);
+    return owned_.emplace_back(dense(fits ? given : given.expand(shape), dtype));
+  }
+
+  c10::SmallVector<Tensor, 4> owned_;
+};
+
 // A parameter whose last dimension is the classes.
 class RowTensor {
  public:
-  RowTensor(const Tensor& parameter, bool is_logits) : name_(is_logits ? "logits" : "probs") {
+  RowTensor(const Tensor& parameter, bool is_logits, const Options& options = {})
+      : name_(is_logits ? "logits" : "probs") {
     check_ordinary(parameter);
     const auto dtype = kernel_dtype(parameter.scalar_type());
     TORCH_CHECK_TYPE(dtype, name_, " must be floating-point, not ", parameter.scalar_type());
     TORCH_CHECK_VALUE(parameter.dim() > 0 && parameter.size(-1) > 0, name_,
                       " must have at least one class, but has shape ", parameter.sizes());
     tensor_ = parameter.is_neg() ? parameter.resolve_neg() : parameter;
-    rows_.data = const_cast<void*>(tensor_.const_data_ptr());
+    rows_ = layout_of(tensor_);
     rows_.dtype = *dtype;
     rows_.is_logits = is_logits;
-    rows_.dims = tensor_.dim();
-    std::copy(tensor_.sizes().rbegin(), tensor_.sizes().rend(), rows_.sizes);
-    std::copy(tensor_.strides().rbegin(), tensor_.strides().rend(), rows_.strides);
-    rows_.count = tensor_.numel() / rows_.classes();
+    rows_.options = over_rows_.options(options, is_logits, batch(), rows_.classes());
     rows_.floor = *dtype == DType::kFloat64   ? math::kRarest<double>
                   : *dtype == DType::kFloat16 ? 0x1p-10  // its epsilon is the lower
                                               : math::kRarest<float>;
   }
 
   const Rows& rows() const { return rows_; }
-  IntArrayRef batch() const { return tensor_.sizes().slice(0, tensor_.dim() - 1); }
+  IntArrayRef batch() const { return batch_of(tensor_); }
   at::ScalarType working() const {
     return rows_.dtype == DType::kFloat64 ? at::kDouble : at::kFloat;
   }
@@ -68,20 +139,9 @@ class RowTensor {
  private:
   const char* name_;
   Tensor tensor_;
-  Rows rows_{};
+  OverRows over_rows_;
+  Rows rows_;
 };
-
-inline Tensor dense(const Tensor& tensor, at::ScalarType dtype) {
-  if (!tensor.defined()) return tensor;
-  check_ordinary(tensor);
-  const Tensor typed = tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
-  return (typed.is_neg() ? typed.resolve_neg() : typed).contiguous();
-}
-
-template <class T = void>
-T* data_or_null(const Tensor& tensor) {
-  return tensor.defined() ? static_cast<T*>(const_cast<void*>(tensor.const_data_ptr())) : nullptr;
-}
 
 // Whether each row has mass, and holds no NaN, +inf or negative weight.
 inline bool rows_are_valid(const Tensor& parameter, bool is_logits) {

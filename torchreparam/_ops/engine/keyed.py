@@ -2,8 +2,8 @@
 
 Through them `torch.compile`, `torch.func` and forward AD get the kernels' own stream, while the
 arithmetic around a draw stays plain torch. Programs that must run without this package (exported
-or traced) draw with torch's own ops. So does compiled code on a GPU, where the compiler fuses a
-Philox of its own.
+or traced) draw with torch's own ops. So does compiled code for noise on a GPU, where the compiler
+fuses a Philox of its own.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +18,11 @@ from torchreparam._runtime import _backend, _torch_private
 
 # As `Request` in csrc/ops/rows/categorical.h: the classes have shape (*batch, draws).
 DRAWS_LAST = 8
-_KERNELS = {"noise": "noise", "classes": "classes_of_key", "counts": "counts_of_key"}
+_KERNELS: dict[str, Callable[..., Tensor]] = {
+    "noise": lambda kernels, *given: kernels.noise(*given),
+    "classes": lambda kernels, *given: kernels.classes_of_key(*given, None),
+    "counts": lambda kernels, *given: kernels.counts_of_key(*given),
+}
 _MAX_DIMS = 16  # the extension's `max_dims`, which Dynamo can't read
 
 
@@ -27,20 +31,23 @@ def key_for(
 ) -> Tensor | None:
     """A new key, if these ops can serve a draw from the parameter `like`. A discrete draw gives
     `dims`, the most that its parameter or its result has."""
-    device_type = like.device.type
-    part = _backend.CORE if dims is None else _backend.ROWS
-    if (dims or 0) > _MAX_DIMS or _torch_private.dispatches_in_python(like):
+    if dims is None and not like.is_cpu and torch.compiler.is_compiling():
         return None
-    if device_type != "cpu" and torch.compiler.is_compiling():
+    if not can_call_kernels(like, _backend.CORE if dims is None else _backend.ROWS, dims or 0):
         return None
+    return torch.randint(2**32, (4,), device=like.device, **source(generator))
+
+
+def can_call_kernels(like: Tensor, part: str, dims: int) -> bool:
+    """Whether the program may hold a registered op that runs a kernel on such a tensor."""
+    if dims > _MAX_DIMS or _torch_private.dispatches_in_python(like):
+        return False
     if torch.jit.is_tracing() or (
         not torch.compiler.is_compiling() and _torch_private.has_no_values()
     ):
-        return None
+        return False
     # Reading the mode here makes Dynamo guard on it.
-    if _backend.mode() == "torch" or not _may_use_extension(device_type, part):
-        return None
-    return torch.randint(2**32, (4,), device=like.device, **source(generator))
+    return _backend.mode() != "torch" and _may_use_extension(like.device.type, part)
 
 
 @_torch_private.run_while_tracing  # and so the build is not traced
@@ -48,22 +55,28 @@ def _may_use_extension(device_type: str, part: str) -> bool:
     return not _torch_private.is_exporting() and _backend.extension(device_type, part) is not None
 
 
-def _op(schema: str, meta: Callable[..., Tensor]) -> Callable[..., Any]:
-    """Registers an op that calls the kernel. The function that this decorates is its vmap rule."""
-    name = library.define(f"{schema} -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-    part = _backend.CORE if name == "noise" else _backend.ROWS
+def define_op(schema: str, part: str, call: Callable[..., Any], meta: Callable[..., Any]) -> None:
+    """Registers an op. `call` gets the extension with `part`, and then the op's arguments."""
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
 
-    def run(key: Tensor, *rest: Any) -> Tensor:
-        extension = _backend.extension(key.device.type, part)
+    def run(first: Tensor, *rest: Any) -> Any:
+        extension = _backend.extension(first.device.type, part)
         if extension is None:
             raise RuntimeError(
                 "this program was compiled for torchreparam's kernels, which are not in use now: "
                 "run it under the back end that it was compiled with"
             )
-        return getattr(extension, _KERNELS[name])(key, *rest)
+        return call(extension, first, *rest)
 
     library.impl(name, run, "CompositeExplicitAutograd")
     library.impl(name, meta, "Meta")
+
+
+def _op(schema: str, meta: Callable[..., Tensor]) -> Callable[..., Any]:
+    """Registers a draw. The function that this decorates is its vmap rule."""
+    name = schema.partition("(")[0]
+    part = _backend.CORE if name == "noise" else _backend.ROWS
+    define_op(f"{schema} -> Tensor", part, _KERNELS[name], meta)
     library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # a draw is a constant
     return torch.library.register_vmap(f"torchreparam::{name}", lib=library)
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.engine.by_hand import Backward, ByHand, Forward
-from torchreparam._ops.engine.devices import density_dtype
 from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.distributed import gathered, in_whole_rows
 from torchreparam._ops.engine.fallback import FORMULAS
@@ -17,12 +16,19 @@ from torchreparam._ops.engine.keyed import key_for
 from torchreparam._ops.engine.left_out import by_row
 from torchreparam._ops.engine.portable import can_search, descending_order
 from torchreparam._ops.engine.validate import has_values, lies_within, require
-from torchreparam._ops.rows.row import LEAST_LOG, Rows, entropy_of
+from torchreparam._ops.rows import registered
+from torchreparam._ops.rows.request import (
+    DISTINCT,
+    DRAWS_LAST,
+    ENTROPY,
+    LOG_PROB,
+    LOGITS,
+    UNROUNDED,
+    draws_last,
+    shaped_like,
+)
+from torchreparam._ops.rows.row import LEAST_LOG, Options, Rows, entropy_of
 from torchreparam._runtime._backend import ROWS
-
-# As `Request` in csrc/ops/rows/categorical.h. Classes have shape (..., *batch), or with DRAWS_LAST
-# (*batch, draws). DISTINCT is without replacement, and goes with DRAWS_LAST and LOG_PROB.
-LOGITS, LOG_PROB, ENTROPY, DRAWS_LAST, DISTINCT = 1, 2, 4, 8, 16
 
 # The gradients of more draws than this from one row are summed in float64.
 _FEW_DRAWS = 8
@@ -35,16 +41,31 @@ def draw(
 ) -> Sequence[Tensor]:
     """Classes of this shape, then what `request` asks for."""
     check_generator(generator)
-    request |= LOGITS if rows.is_logits else 0
-    kernels = kernels_for(rows.tensor, dims=len(shape), part=ROWS)
-    if kernels is not None:
-        return kernels.draw_classes(rows.tensor, request, shape, generator)
-    constant = Rows(rows.tensor.detach(), rows.is_logits)
-    index = gathered(lambda own: _classes(own, request, shape, generator), constant)
+    request |= rows.request
+    kernels = rows.kernels(dims=len(shape))
+    if kernels is None:
+        index = _classes_without_kernels(rows.detach(), request, shape, generator)
+    elif rows.learns_scale:
+        index = draw(rows.detach(), request & DRAWS_LAST, shape, generator)[0]
+    else:
+        options = rows.options_for(kernels)
+        found = kernels.draw_classes(rows.tensor, request, shape, generator, options)
+        return found if rows.dtype is None else [found[0], *_rounded(rows, found[1:])]
     if not request & (LOG_PROB | ENTROPY):
         return (index,)
+    by_op = kernels is not None or _is_for_compiler(rows, request, index)
     # The caller may edit the classes that it gets, so backward has its own.
-    return index.clone(), *categorical(request, index, rows.tensor)
+    return index.clone(), *(_by_op if by_op else _by_formula)(rows, request, index)
+
+
+def _classes_without_kernels(
+    rows: Rows, request: int, shape: Sequence[int], generator: torch.Generator | None
+) -> Tensor:
+    if rows.has_options and registered.serves(*rows.tensors):
+        key = key_for(rows.tensor, generator, len(shape))
+        if key is not None:
+            return registered.classes(key, rows, request & (LOGITS | DRAWS_LAST), shape)
+    return gathered(lambda own: _classes(own, request, shape, generator), rows.plain())
 
 
 def _classes(
@@ -69,14 +90,13 @@ def surely_are_classes(value: Tensor, classes: int) -> bool:
 
 def score(rows: Rows, request: int, value: Tensor | None) -> Sequence[Tensor]:
     """What `request` asks for. `value` is int64, and its shape ends in the rows' batch shape."""
-    request |= LOGITS if rows.is_logits else 0
-    kernels = (
-        kernels_for(rows.tensor, part=ROWS)
-        if value is None
-        else kernels_for(rows.tensor, value, part=ROWS)
-    )
-    if kernels is not None:
-        return kernels.score_classes(rows.tensor, request, value)
+    request |= rows.request
+    kernels = rows.kernels() if value is None else rows.kernels(value)
+    if kernels is not None and not rows.learns_scale:
+        found = kernels.score_classes(rows.tensor, request, value, rows.options_for(kernels))
+        return found if rows.dtype is None else _rounded(rows, found)
+    if kernels is not None or _is_for_compiler(rows, request, value):
+        return _by_op(rows, request, value)
     rows.require_no_negative_weight()
     if value is not None:
         last = rows.tensor.shape[-1] - 1
@@ -84,13 +104,33 @@ def score(rows: Rows, request: int, value: Tensor | None) -> Sequence[Tensor]:
         named = "the last" if torch.compiler.is_compiling() else last
         require(inside == value, f"value must hold class indices from 0 to {named}")
         value = inside  # which is a copy, so backward needs no other
-    return categorical(request, value, rows.tensor)
+    return _by_formula(rows, request, value)
+
+
+def _is_for_compiler(rows: Rows, request: int, value: Tensor | None) -> bool:
+    """A learned temperature needs the formula anyway, and a compiler fuses that."""
+    if request & DISTINCT or rows.learns_scale:
+        return False
+    return registered.serves(*rows.tensors, *([] if value is None else [value]))
+
+
+def _by_op(rows: Rows, request: int, value: Tensor | None) -> list[Tensor]:
+    return _rounded(rows, registered.scores(rows, request, value))
+
+
+def _by_formula(rows: Rows, request: int, value: Tensor | None) -> list[Tensor]:
+    return _rounded(rows, categorical(request | UNROUNDED, value, rows.plain().tensor))
+
+
+def _rounded(rows: Rows, results: Sequence[Tensor]) -> list[Tensor]:
+    dtype = rows.result_dtype
+    return [each if each.dtype == dtype else each.to(dtype) for each in results]
 
 
 def categorical(request: int, index: Tensor | None, parameter: Tensor) -> list[Tensor]:
     """The log-prob of `index`, the entropy, or both."""
     rows = Rows(in_whole_rows(parameter), bool(request & LOGITS))
-    dtype = density_dtype(parameter.dtype, parameter)
+    dtype = rows.working if request & UNROUNDED else rows.result_dtype
     if index is not None and request & DISTINCT:
         return [rows.floored(gathered(_distinct_log_probs, rows, index)).to(dtype)]
 
@@ -104,7 +144,7 @@ def categorical(request: int, index: Tensor | None, parameter: Tensor) -> list[T
             found.append(entropy_of(probs, logs).unsqueeze(-1))
         return found
 
-    picks = [] if index is None else [_draws_last(rows, request, index)]
+    picks = [] if index is None else [draws_last(rows.tensor, request, index)]
     if rows.is_logits and all(each.shape[-1] <= _FEW_DRAWS for each in picks):
         # The two outputs' gradients are added before they are rounded to the parameter's dtype.
         by_hand = _SCORES_BY_HAND[request & (LOG_PROB | ENTROPY)]
@@ -112,13 +152,21 @@ def categorical(request: int, index: Tensor | None, parameter: Tensor) -> list[T
     else:
         outputs = by_row(scores, [rows, *picks])
     if index is not None:
-        outputs[0] = _shaped_like(index, request, outputs[0])
+        outputs[0] = shaped_like(index, request, outputs[0])
     if request & ENTROPY:
         outputs[-1] = outputs[-1].squeeze(-1)
     return [each if each.dtype == dtype else each.to(dtype) for each in outputs]
 
 
-FORMULAS["categorical"] = categorical
+def _with_options(
+    request: int, index: Tensor | None, options: Options, parameter: Tensor
+) -> list[Tensor]:
+    rows = Rows.of(parameter, bool(request & LOGITS), options)
+    found = categorical(request | UNROUNDED, index, rows.plain().tensor)
+    return found if request & UNROUNDED else _rounded(rows, found)
+
+
+FORMULAS["categorical"] = _with_options
 
 
 def _scores_by_hand(has_entropy: bool, rows: Rows, picks: Tensor | None = None) -> Forward:
@@ -153,35 +201,19 @@ def classes_at(rows: Rows, request: int, uniforms: Tensor) -> Tensor:
     """The first class whose running sum exceeds each uniform's share of the total."""
     weights = rows.weights(rows.working)
     sums = weights.cumsum(-1, dtype=rows.widest)
-    shares = _draws_last(rows, request, uniforms).clamp(max=1 - torch.finfo(sums.dtype).eps / 2)
+    shares = draws_last(rows.tensor, request, uniforms).clamp(
+        max=1 - torch.finfo(sums.dtype).eps / 2
+    )
     # A parallel scan may round a masked class's sum above the one before it.
     if not can_search(shares.shape[-1]):
         sums = torch.where(weights > 0, sums, 0.0)
         exceeds = sums.unsqueeze(-2) > (shares * sums.amax(-1, keepdim=True)).unsqueeze(-1)
-        return _shaped_like(uniforms, request, exceeds.int().argmax(-1))
+        return shaped_like(uniforms, request, exceeds.int().argmax(-1))
     if not sums.is_cpu or torch.compiler.is_compiling():
         sums = torch.where(weights > 0, sums, 0.0).cummax(-1).values
     thresholds = shares * sums[..., -1:]
     found = torch.searchsorted(sums.contiguous(), thresholds.contiguous(), right=True)
-    return _shaped_like(uniforms, request, found.clamp(max=sums.shape[-1] - 1))
-
-
-def _draws_last(rows: Rows, request: int, tensor: Tensor) -> Tensor:
-    if request & DRAWS_LAST:
-        return tensor
-    batch = rows.tensor.shape[:-1]
-    if tensor.dim() == len(batch):
-        return tensor.unsqueeze(-1)
-    draws = math.prod(tensor.shape[: tensor.dim() - len(batch)])
-    return tensor.reshape(draws, *batch).movedim(0, len(batch))
-
-
-def _shaped_like(original: Tensor, request: int, tensor: Tensor) -> Tensor:
-    if request & DRAWS_LAST:
-        return tensor
-    if tensor.dim() > original.dim():
-        return tensor.squeeze(-1).contiguous()
-    return tensor.movedim(tensor.dim() - 1, 0).contiguous().view(original.shape)
+    return shaped_like(uniforms, request, found.clamp(max=sums.shape[-1] - 1))
 
 
 def _race(rows: Rows, uniforms: Tensor, draws: int) -> Tensor:

@@ -8,32 +8,45 @@ from torch import Tensor
 
 from torchreparam._ops.engine.by_hand import Backward, ByHand, Forward, can_look, is_finite
 from torchreparam._ops.engine.devices import density_dtype
-from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.distributed import in_whole_rows
 from torchreparam._ops.engine.fallback import FORMULAS
 from torchreparam._ops.engine.left_out import by_row
-from torchreparam._ops.rows.row import Rows
-from torchreparam._runtime._backend import ROWS
+from torchreparam._ops.rows import registered
+from torchreparam._ops.rows.row import Options, Rows
+
+#: Whether a side is logits, and its options.
+Side = tuple[bool, Options]
 
 
 def kl(p: Rows, q: Rows) -> Tensor:
     """Both have the same number of classes, and batch shapes that broadcast."""
-    kernels = kernels_for(p.tensor, q.tensor, part=ROWS)
-    if kernels is not None:
-        return kernels.categorical_kl(*p, *q)
-    p.require_no_negative_weight()
-    q.require_no_negative_weight()
-    return categorical_kl(p.is_logits, q.is_logits, p.tensor, q.tensor)[0]
+    kernels, is_learned = p.kernels(*q.tensors), p.learns_scale or q.learns_scale
+    if kernels is not None and not is_learned:
+        of_p, of_q = (p.is_logits, p.options_for(kernels)), (q.is_logits, q.options_for(kernels))
+        has_dtype = p.dtype is not None or q.dtype is not None
+        total = kernels.categorical_kl(p.tensor, of_p, q.tensor, of_q, has_dtype)
+        if not has_dtype:
+            return total
+    elif kernels is not None or (not is_learned and registered.serves(*p.tensors, *q.tensors)):
+        total = registered.kl(p, q)
+    else:
+        p.require_no_negative_weight()
+        q.require_no_negative_weight()
+        total = _unrounded_kl(p, q)
+    return total.to(torch.promote_types(p.result_dtype, q.result_dtype))
 
 
-def categorical_kl(p_is_logits: bool, q_is_logits: bool, p: Tensor, q: Tensor) -> tuple[Tensor]:
-    p, q = in_whole_rows(p), in_whole_rows(q)
-    dtype = torch.promote_types(p.dtype, q.dtype)
-    working = torch.promote_types(dtype, torch.float32)
-    wide = Rows(p.to(working), p_is_logits), Rows(q.to(working), q_is_logits)
-    run = _BY_HAND if p_is_logits and q_is_logits else by_row
-    (total,) = run(_kl_of_rows, wide)
-    return (total.squeeze(-1).to(density_dtype(dtype, p)),)
+def categorical_kl(of_p: Side, of_q: Side, unrounded: bool, p: Tensor, q: Tensor) -> tuple[Tensor]:
+    total = _unrounded_kl(Rows.of(p, *of_p), Rows.of(q, *of_q))
+    dtype = density_dtype(torch.promote_types(p.dtype, q.dtype), p)
+    return (total if unrounded else total.to(dtype),)
+
+
+def _unrounded_kl(p: Rows, q: Rows) -> Tensor:
+    working = torch.promote_types(p.working, q.working)
+    wide = [each.over(in_whole_rows(each.tensor)).to(working).plain() for each in (p, q)]
+    run = _BY_HAND if p.is_logits and q.is_logits else by_row
+    return run(_kl_of_rows, wide)[0].squeeze(-1)
 
 
 def _kl_of_rows(p: Rows, q: Rows) -> list[Tensor]:

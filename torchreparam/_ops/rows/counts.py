@@ -33,10 +33,10 @@ def draw(rows: Rows, totals: Tensor, generator: torch.Generator | None) -> Tenso
         return gathered(lambda rows, totals: draw(rows, totals, generator), rows, totals)
     kernels = kernels_for(rows.tensor, totals, dims=totals.dim() + 1, part=ROWS)
     if kernels is not None:
-        return kernels.draw_counts(*rows, totals, generator)
+        return kernels.draw_counts(rows.tensor, rows.is_logits, totals, generator)
     key = key_for(rows.tensor, generator, totals.dim() + 1)
     if key is not None:
-        return torch.ops.torchreparam.counts(key, *rows, totals)
+        return torch.ops.torchreparam.counts(key, rows.tensor, rows.is_logits, totals)
     rows.require_drawable()
     classes = rows.tensor.shape[-1]
     if totals.is_meta:  # where torch has no `binomial`
@@ -83,7 +83,7 @@ def log_prob(rows: Rows, value: Tensor) -> Tensor:
     kernels = None if value.requires_grad else kernels_for(rows.tensor, value, part=ROWS)
     if kernels is not None:
         return kernels.counts_log_prob(
-            *rows, value if value.is_floating_point() else value.double()
+            rows.tensor, rows.is_logits, value if value.is_floating_point() else value.double()
         )
     rows.require_no_negative_weight()
     return counts_log_prob(rows.is_logits, savable(value), rows.tensor)[0]

@@ -1,24 +1,31 @@
 """Rows of classes in plain torch: their probabilities, and the checks on them.
 
 A row is raw logits, or weights that need not sum to 1. As in csrc/math/rows/categorical.h, it is
-taken relative to its largest entry.
+taken relative to its largest entry. Logits may have options, which `plain` applies.
 """
 
 import math
+from collections.abc import Callable
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchreparam._ops.engine.devices import widest_dtype
+from torchreparam._ops.engine.devices import density_dtype, widest_dtype
 from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.generator import source
-from torchreparam._ops.engine.left_out import MODERATE, Watched
+from torchreparam._ops.engine.left_out import MODERATE, Watched, by_row
 from torchreparam._ops.engine.validate import holds, require
+from torchreparam._ops.rows import words
+from torchreparam._ops.rows.request import LOGITS, UNROUNDED
 from torchreparam._runtime._backend import ROWS
 
 # A probability is 0 long before this bound, which keeps 0 * inf out of every derivative.
 LEAST_LOG = -1000
+
+#: A scale and a kept set, as csrc/ops/rows/rows.h takes them, or None for neither.
+Options = tuple[float | Tensor, Tensor | None] | None
 
 
 class Rows(NamedTuple):
@@ -26,6 +33,38 @@ class Rows(NamedTuple):
 
     tensor: Tensor
     is_logits: bool
+    #: The inverse of a temperature. A tensor has shape (*batch, 1), and the widest dtype.
+    scale: float | Tensor | None = None
+    #: As in `words.py`. Like `scale`, it has a batch shape that broadcasts to the tensor's.
+    kept: Tensor | None = None
+    #: That of log-probs, entropies and KLs, where the tensor's does not decide it.
+    dtype: torch.dtype | None = None
+
+    @staticmethod
+    def of(tensor: Tensor, is_logits: bool, options: Options) -> "Rows":
+        return Rows(tensor, is_logits, *(options or ()))
+
+    @property
+    def has_options(self) -> bool:
+        return self.scale is not None or self.kept is not None
+
+    @property
+    def learns_scale(self) -> bool:
+        scale = self.scale
+        return isinstance(scale, Tensor) and scale.requires_grad and torch.is_grad_enabled()
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (self.tensor, self.scale, self.kept) if isinstance(each, Tensor)]
+
+    @property
+    def request(self) -> int:
+        """The bits of a request that the rows themselves decide."""
+        return (LOGITS if self.is_logits else 0) | (0 if self.dtype is None else UNROUNDED)
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        return self.dtype or density_dtype(self.tensor.dtype, self.tensor)
 
     @property
     def name(self) -> str:
@@ -41,7 +80,53 @@ class Rows(NamedTuple):
         return widest_dtype(self.tensor)
 
     def to(self, dtype: torch.dtype) -> "Rows":
-        return self if self.tensor.dtype == dtype else Rows(self.tensor.to(dtype), self.is_logits)
+        return self if self.tensor.dtype == dtype else self.over(self.tensor.to(dtype))
+
+    def over(self, tensor: Tensor) -> "Rows":
+        """The same options, for another tensor."""
+        return Rows(tensor, self.is_logits, self.scale, self.kept, self.dtype)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
+        """With each of its tensors changed."""
+        scale = change(self.scale) if isinstance(self.scale, Tensor) else self.scale
+        kept = None if self.kept is None else change(self.kept)
+        return Rows(change(self.tensor), self.is_logits, scale, kept, self.dtype)
+
+    def detach(self) -> "Rows":
+        return self.map(lambda tensor: tensor.detach())
+
+    def kernels(self, *others: Tensor, dims: int = 0) -> ModuleType | None:
+        if self.scale is None and self.kept is None:
+            return kernels_for(self.tensor, *others, dims=dims, part=ROWS)
+        return kernels_for(*self.tensors, *others, dims=dims, part=ROWS)
+
+    def options_for(self, kernels: ModuleType) -> Options:
+        """To the kernels, the scale is a constant."""
+        scale, kept = self.scale, self.kept
+        if scale is None and kept is None:
+            return None
+        if kept is not None and not words.is_packed(kept):
+            kept = kernels.pack_mask(kept)
+        if isinstance(scale, Tensor):
+            return scale.detach(), kept
+        return 1.0 if scale is None else scale, kept
+
+    def masked(self) -> Tensor:
+        """The tensor, with -inf for each class that is not kept."""
+        if self.kept is None:
+            return self.tensor
+        return torch.where(words.as_bools(self.kept, self.tensor.shape[-1]), self.tensor, -math.inf)
+
+    def plain(self) -> "Rows":
+        """The same distribution with no options, in the working dtype if it had any."""
+        if not self.has_options:
+            return self
+        rows, scale = Rows(self.to(self.working).masked(), True), self.scale
+        if isinstance(scale, Tensor):
+            (logits,) = by_row(_tempered, [rows, scale.to(self.working)])
+        else:
+            logits = rows.tensor if scale is None else rows.relative(self.working) * scale
+        return Rows(logits, True, dtype=self.dtype)
 
     def relative(self, dtype: torch.dtype) -> Tensor:
         """Logits less their row's largest, or weights over it. No gradient depends on which."""
@@ -82,10 +167,10 @@ class Rows(NamedTuple):
         return [] if self.is_logits else [(self.tensor.detach().amax(-1), 1 / MODERATE, math.inf)]
 
     def are_valid(self) -> bool:
-        """Whether each row has mass, and holds no NaN, +inf or negative weight."""
+        """Whether each row has mass, and holds no NaN, +inf or negative weight, options aside."""
         kernels = kernels_for(self.tensor, part=ROWS)
         if kernels is not None:
-            return kernels.rows_are_valid(*self)
+            return kernels.rows_are_valid(self.tensor, self.is_logits)
         valid = self._has_mass()
         if not self.is_logits:
             valid = valid & (self.tensor.detach().amin(-1) >= 0)
@@ -109,6 +194,13 @@ class Rows(NamedTuple):
     def _has_mass(self) -> Tensor:
         largest = self.tensor.detach().amax(-1)
         return largest.abs() < math.inf if self.is_logits else (largest > 0) & (largest < math.inf)
+
+
+def _tempered(rows: Rows, scale: Tensor) -> list[Tensor]:
+    """A masked class adds nothing to the scale's gradient, where it would add 0 × inf."""
+    gaps = rows.relative(rows.working)
+    is_masked = gaps == -math.inf
+    return [torch.where(is_masked, gaps * scale.detach(), gaps.masked_fill(is_masked, 0) * scale)]
 
 
 def entropy_of(probs: Tensor, logs: Tensor) -> Tensor:
