@@ -150,6 +150,13 @@ BINDINGS = {op.name: elementwise(op) for op in OPS} | {
     "all_inside": [one_of([floats(ONES)]), one_of([integer(0, -1, 4)])],
     "draw_key": [Argument([ONES], [None, ONES.sum(), [1.5], [ONES.to("meta")]]), GENERATOR],
     "noise": [KEY, shape((2, 3)), FLAG, integer(0, -1, 2)],
+    "noise_runs": [
+        KEY,
+        tensor(torch.tensor([0, 7]), torch.tensor([-1]), torch.tensor([2**62]), torch.ones(2)),
+        integer(3, -1, 2**62),
+        FLAG,
+        integer(0, -1, 2),
+    ],
     "philox_words": [KEY, integer(64, -64, 63, 2**62)],
     "rows_are_valid": [ROWS, FLAG],
     "classes_are_valid": [tensor(torch.tensor([0, 2]), ONES), integer(3, 0, -1)],

@@ -24,10 +24,10 @@ from torchreparam._frame.sampling import DrawRequest, Sampling
 from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.devices import widest_dtype, working_dtype
 from torchreparam._ops.engine.dispatch import kernels_for
-from torchreparam._ops.engine.distributed import gathered
 from torchreparam._ops.engine.elementwise import Op, as_inputs
 from torchreparam._ops.engine.left_out import by_element
 from torchreparam._ops.engine.saving import copy_of
+from torchreparam._ops.engine.shards import shard_by_shard
 from torchreparam._ops.formulas.elementary import displacement
 from torchreparam._ops.formulas.normal import OPS as NORMAL_OPS
 from torchreparam._runtime._torch_private import has_saved_tensor_hooks
@@ -266,7 +266,7 @@ class Elementwise(Sampling, Parameters):
         def gated(*given: Any) -> Tensor:
             return by_element(lambda *each: (formula(*each),), given)[0]
 
-        return gathered(gated, value, self._broadcast(first), *others).to(dtype)
+        return shard_by_shard(gated, value, self._broadcast(first), *others).to(dtype)
 
 
 def fuses(distribution: object, *methods: str) -> bool:

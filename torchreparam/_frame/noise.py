@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,7 +64,7 @@ def has_derivative(noise: Noise) -> bool:
     return is_tracked(noise) or forward_ad.unpack_dual(noise).tangent is not None
 
 
-def _given(noise: Tensor, shape: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:
+def _given(noise: Tensor, shape: Sequence[int], dtype: torch.dtype, like: Any) -> Tensor:
     if not noise.is_floating_point():
         raise TypeError(f"noise must be real floating-point, not {noise.dtype}: convert it first")
     if noise.layout != torch.strided or noise.is_nested:
@@ -84,7 +85,7 @@ def _given(noise: Tensor, shape: Sequence[int], dtype: torch.dtype, like: Tensor
     noise = noise.to(dtype)
     if is_distributed(like) and not is_distributed(noise):
         # The first rank's values overwrite the others', so that has to be in a copy.
-        noise = agreed(noise.to(like.device, copy=True), like)
+        noise = agreed(noise.to(like.device, copy=True), like.device_mesh)
     elif noise.device != like.device:
         noise = together([noise, like])[0]
     return noise.expand(shape)
@@ -115,6 +116,6 @@ def _sobol(
     like, sizes = leader(parameters), [math.prod(draw) for draw in draws]
     columns = sobol_normals(count, sum(sizes), like.device, generator).to(dtype)
     if is_distributed(like):
-        columns = agreed(columns, like)
+        columns = agreed(columns, like.device_mesh)
     parts = columns.split_with_sizes(sizes, 1)
     return [part.reshape(count, *draw) for part, draw in zip(parts, draws, strict=True)]

@@ -5,28 +5,14 @@ import math
 import torch
 from torch import Tensor
 
+from torchreparam._ops.engine.philox import uniforms_at, words_at
+
 _WORD = 2**32 - 1
-
-
-def _multiply(word: Tensor, factor: int) -> tuple[Tensor, Tensor]:
-    """The high and the low word of the product, in halves so that no int64 overflows."""
-    lower = word * (factor & 0xFFFF)
-    upper = word * (factor >> 16) + (lower >> 16)
-    return upper >> 16, (upper & 0xFFFF) << 16 | lower & 0xFFFF
 
 
 def _philox(key: Tensor, count: int, stream: int) -> list[Tensor]:
     """The four words of each of the first `count` counters."""
-    key0, key1, third, fourth = key.tolist()
-    x = [
-        torch.arange(count),
-        *(torch.full((count,), w) for w in (0, third, fourth + stream & _WORD)),
-    ]
-    for _ in range(10):
-        (a_high, a_low), (b_high, b_low) = _multiply(x[0], 0xD2511F53), _multiply(x[2], 0xCD9E8D57)
-        x = [b_high ^ x[1] ^ key0, b_low, a_high ^ x[3] ^ key1, a_low]
-        key0, key1 = key0 + 0x9E3779B9 & _WORD, key1 + 0xBB67AE85 & _WORD
-    return x
+    return words_at(key.cpu(), torch.arange(count), stream)
 
 
 def words(key: Tensor, count: int) -> Tensor:
@@ -35,8 +21,7 @@ def words(key: Tensor, count: int) -> Tensor:
 
 
 def uniforms(key: Tensor, count: int) -> Tensor:
-    words = _philox(key, count, 0)
-    return ((words[0] << 20 | words[1] >> 12).double() + 0.5) / 2**52
+    return uniforms_at(key.cpu(), torch.arange(count))
 
 
 def noise(key: Tensor, count: int, in_double: bool, stream: int = 0) -> Tensor:

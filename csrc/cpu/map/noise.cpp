@@ -2,6 +2,7 @@
 
 #include "cpu/cpu.h"
 #include "cpu/map/passes.h"
+#include "cpu/pace.h"
 
 namespace torchreparam::cpu {
 namespace {
@@ -110,6 +111,26 @@ void fill_noise(math::Noise kind, const math::Key& key, int64_t first_block, int
   }
 }
 
+// Short runs that lie in one block share it, so a part never takes longer to make than the whole.
+template <class T>
+void fill_runs(const NoiseRuns& runs, int64_t begin, int64_t end) {
+  constexpr int kBlock = math::kBlockElements<T>;
+  alignas(64) T blocks[kTile];
+  int64_t held_begin = 0, held_end = 0;
+  for (int64_t at = begin; at < end;) {
+    pace();
+    const int64_t within = at % runs.length, first = runs.starts[at / runs.length] + within;
+    const int64_t count = std::min({runs.length - within, end - at, kTile - first % kBlock});
+    if (first < held_begin || first + count > held_end) {
+      held_begin = first - first % kBlock;
+      held_end = divide_up(first + count, kBlock) * kBlock;
+      fill_noise(runs.kind, runs.key, first / kBlock, (held_end - held_begin) / kBlock, blocks, {});
+    }
+    std::copy_n(blocks + (first - held_begin), count, static_cast<T*>(runs.noise) + at);
+    at += count;
+  }
+}
+
 }  // namespace
 
 template <class T>
@@ -131,6 +152,12 @@ void philox_words(const math::Key& key, int64_t count, uint32_t* words) {
   constexpr int kBlock = math::kBlockElements<float>;
   parallel_for(count / kBlock, 256, [&](int64_t begin, int64_t end) {
     fill_words<math::Floats>(key, begin, end - begin, words + begin * kBlock, {});
+  });
+}
+
+void run(const NoiseRuns& runs) {
+  parallel_for(runs.count * runs.length, 32 * kTile, [&](int64_t begin, int64_t end) {
+    runs.in_double ? fill_runs<double>(runs, begin, end) : fill_runs<float>(runs, begin, end);
   });
 }
 

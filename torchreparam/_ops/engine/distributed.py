@@ -1,7 +1,6 @@
-"""Parameters that are DTensors, where plain torch alone would not do.
+"""DTensors, for what can't be done shard by shard: every rank does all of it.
 
-Ranks may have one seed or a seed each. Left to themselves, shards would then repeat each other's
-noise, or replicas would disagree. So every rank makes the whole draw, and all take the first one's.
+Ranks may have a seed each, so all take the first one's result.
 """
 
 from collections.abc import Callable
@@ -33,17 +32,18 @@ def in_whole_rows(tensor: Any) -> Tensor:
     return tensor.redistribute(placements=placements)
 
 
-def agreed(result: Tensor, parameter: Any) -> Tensor:
-    """The first rank's result, replicated over the parameter's mesh."""
+def agreed(result: Tensor, mesh: Any) -> Tensor:
+    """The first rank's result, replicated over the mesh."""
     from torch.distributed.tensor import DTensor  # slow to import, but the caller already has
 
-    return DTensor.from_local(result.contiguous(), parameter.device_mesh, run_check=True)
+    return DTensor.from_local(result.contiguous(), mesh, run_check=True)
 
 
 def gathered(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
     """Calls a function that draws, or that uses an op which some versions of DTensor lack."""
-    for tensor in map(tensor_of, inputs):
+    tensors: list[Any] = [*map(tensor_of, inputs)]
+    for tensor in tensors:
         if is_distributed(tensor):
             wholes = [with_tensor(each, whole(tensor_of(each))) for each in inputs]
-            return agreed(function(*wholes), tensor)
+            return agreed(function(*wholes), tensor.device_mesh)
     return function(*inputs)

@@ -17,6 +17,7 @@ from torchreparam._ops.engine.generator import check_generator
 from torchreparam._ops.engine.left_out import by_element
 from torchreparam._ops.engine.noise import drawn_noise
 from torchreparam._ops.engine.saving import savable
+from torchreparam._ops.engine.shards import TERMS, Shards, runs_on_shards
 
 Formula = Callable[..., tuple[Tensor, ...]]
 #: One call among many of an op: its forms, its shape and its event dimensions.
@@ -166,6 +167,64 @@ class Op:
 
         `is_drawn` says that the noise is our own, and so finite.
         """
+        given = forms, shape, dtype, event_dims, noise
+        if runs_on_shards(*arguments, *(() if noise is None else (noise,))):
+            outputs = self._on_shards(*given, arguments, for_total)
+        else:
+            outputs = self._by_formula(*given, arguments, for_total, is_alone, is_drawn)
+        if self.sequel is not None and not is_alone:
+            (zero,) = self.sequel.plain(*given, *arguments, outputs[0], for_total=for_total)
+            outputs[-1] = outputs[-1] + zero
+        return outputs
+
+    def _on_shards(
+        self,
+        forms: Forms,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        event_dims: int,
+        noise: Tensor | None,
+        arguments: Sequence[Tensor],
+        for_total: bool,
+    ) -> list[Tensor]:
+        """Each rank runs the op on its own part of DTensors, with the kernel where that serves."""
+        tensors = [*arguments] if noise is None else [*arguments, noise]
+        shards = Shards.following(
+            tensors, torch.broadcast_shapes(shape, *(each.shape for each in tensors))
+        )
+        parts, own = [*map(shards.local, arguments)], shards.local_shape
+        noise = noise if noise is None else shards.local(noise)
+        # A sum in half precision is rounded once, after the ranks' terms have been added.
+        is_coarse = dtype != working_dtype(dtype, arguments)
+        stays_wide = is_coarse and (for_total or bool(shards.cutting(event_dims)))
+        if stays_wide or self.sequel is not None:  # a sequel has to hang on the DTensor
+            found: Sequence[Tensor] = self.plain(
+                forms, own, dtype, event_dims, noise, *parts, for_total=stays_wide, is_alone=True
+            )
+        else:
+            found = self(parts, forms, own, dtype, event_dims, None, noise)
+        outputs = []
+        for position, part in enumerate(found):
+            is_summed = position == self.summed
+            output = shards.without(event_dims if is_summed else 0, TERMS).result(part, tensors)
+            if is_summed and stays_wide and not for_total:
+                totals = shards.without(event_dims)
+                output = totals.joined(totals.local(output).to(density_dtype(dtype, part)))
+            outputs.append(output)
+        return outputs
+
+    def _by_formula(
+        self,
+        forms: Forms,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        event_dims: int,
+        noise: Tensor | None,
+        arguments: Sequence[Tensor],
+        for_total: bool,
+        is_alone: bool,
+        is_drawn: bool,
+    ) -> list[Tensor]:
         working = working_dtype(dtype, arguments)
         inputs = as_inputs(arguments, forms, self.domains.values(), working)
         inputs = inputs if noise is None else [noise, *inputs]
@@ -192,8 +251,4 @@ class Op:
                     density_dtype(dtype, output) if position == self.summed else dtype
                 )
             outputs.append(output)
-        if self.sequel is not None and not is_alone:
-            given = forms, shape, dtype, event_dims, noise
-            (zero,) = self.sequel.plain(*given, *arguments, outputs[0], for_total=for_total)
-            outputs[-1] = outputs[-1] + zero
         return outputs

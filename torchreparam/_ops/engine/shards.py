@@ -1,0 +1,211 @@
+"""An op on DTensors, as the same op on each rank's ordinary tensors."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from torchreparam._ops.engine.distributed import gathered, is_distributed
+from torchreparam._ops.engine.inputs import tensor_of, with_tensor
+from torchreparam._ops.engine.saving import is_recorded
+from torchreparam._runtime._torch_private import is_in_transform
+
+#: For each dimension of a mesh, the dimension of a tensor that it cuts, counted from the end, or
+#: one of these two: its ranks each have all of the tensor, or each have a term of it.
+Cuts = tuple[int, ...]
+COPIES, TERMS = 0, 1
+
+
+def runs_on_shards(*tensors: Tensor) -> bool:
+    """Whether some are DTensors, in eager mode. Otherwise DTensor's own rules have to serve."""
+    spread: list[Any] = [each for each in tensors if is_distributed(each)]
+    if not spread or is_recorded() or is_in_transform():
+        return False
+    mesh = spread[0].device_mesh
+    return (
+        mesh.get_coordinate() is not None
+        and all(each.device_mesh == mesh for each in spread)
+        and all(unpack_dual(each).tangent is None for each in tensors)
+    )
+
+
+class Shards(NamedTuple):
+    """How the work of an op over `shape` is shared between the ranks of a mesh."""
+
+    mesh: Any
+    shape: torch.Size
+    cuts: Cuts
+
+    @classmethod
+    def following(cls, tensors: Sequence[Tensor], shape: Sequence[int]) -> "Shards":
+        """As the DTensors among these are cut. Where they differ, the largest stays in place."""
+        spread: list[Any] = sorted(filter(is_distributed, tensors), key=lambda each: -each.numel())
+        mesh = spread[0].device_mesh
+        cuts = [COPIES] * mesh.ndim
+        for each in spread:
+            for at, cut in enumerate(_cuts_of(each)):
+                if cuts[at] == COPIES and _spans(each.shape, cut, shape):
+                    cuts[at] = cut
+        return cls(mesh, torch.Size(shape), tuple(cuts))
+
+    def bounds(self) -> list[range]:
+        """This rank's part of each dimension, as `torch.chunk` cuts it. It may be empty."""
+        parts = [range(size) for size in self.shape]
+        for cut, ranks, own in zip(
+            self.cuts, self.mesh.shape, self.mesh.get_coordinate(), strict=True
+        ):
+            if cut < 0:
+                size = -(-len(parts[cut]) // ranks)
+                parts[cut] = parts[cut][own * size : (own + 1) * size]
+        return parts
+
+    @property
+    def local_shape(self) -> torch.Size:
+        return torch.Size(map(len, self.bounds()))
+
+    def cutting(self, dims: int) -> list[int]:
+        """The dimensions of the mesh that cut any of the last `dims`."""
+        return [at for at, cut in enumerate(self.cuts) if -dims <= cut < 0]
+
+    def whole_in(self, dims: int) -> "Shards":
+        """With the last `dims` dimensions not cut."""
+        return self._replace(cuts=tuple(cut if cut < -dims else COPIES for cut in self.cuts))
+
+    def without(self, dims: int, instead: int = COPIES) -> "Shards":
+        """Of a result that has lost the last `dims` dimensions."""
+        cuts = [cut + dims if cut < -dims else instead if cut < 0 else cut for cut in self.cuts]
+        return Shards(self.mesh, self.shape[: len(self.shape) - dims], tuple(cuts))
+
+    def local(self, tensor: Tensor) -> Tensor:
+        """This rank's part of an argument that broadcasts to the shape.
+
+        An ordinary tensor stands for one that every rank has.
+        """
+        if not is_distributed(tensor):
+            if tensor.dim() == 0 and not tensor.requires_grad:
+                return tensor  # it may be on the host
+            tensor = Shards(self.mesh, tensor.shape, (COPIES,) * self.mesh.ndim).joined(tensor)
+        spans = [_spans(tensor.shape, cut, self.shape) for cut in self.cuts]
+        pairs = [*zip(self.cuts, spans, strict=True)]
+        cuts = tuple(cut if is_cut else COPIES for cut, is_cut in pairs)
+        of_gradient = tuple(cut if is_cut or cut == COPIES else TERMS for cut, is_cut in pairs)
+        return _Split.apply(tensor, Shards(self.mesh, tensor.shape, cuts), of_gradient)
+
+    def joined(self, part: Tensor) -> Tensor:
+        """The DTensor of which this is this rank's part."""
+        of_gradient = tuple(COPIES if cut == TERMS else cut for cut in self.cuts)
+        return _Join.apply(part, self, of_gradient)
+
+    def result(self, part: Tensor, arguments: Sequence[Tensor]) -> Tensor:
+        """The same, for what an op has made from the parts of these arguments.
+
+        An edit of a DTensor does not count in its part's version, by which autograd goes. So
+        backward looks at the arguments themselves, and the caller gets a copy to edit.
+        """
+        if not part.requires_grad:
+            return self.joined(part)
+        watched = [each for each in arguments if is_distributed(each) and not each.is_inference()]
+        return self.joined(_Watch.apply(part, watched))
+
+    def placements(self) -> tuple[Any, ...]:
+        from torch.distributed.tensor import Partial, Replicate, Shard  # slow to import
+
+        return tuple(
+            Shard(len(self.shape) + cut) if cut < 0 else Partial() if cut == TERMS else Replicate()
+            for cut in self.cuts
+        )
+
+
+def shard_by_shard(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    """Calls an elementwise function that uses an op which some versions of DTensor lack."""
+    tensors = [*map(tensor_of, inputs)]
+    if not runs_on_shards(*tensors):
+        return gathered(function, *inputs)
+    shards = Shards.following(tensors, torch.broadcast_shapes(*(each.shape for each in tensors)))
+    return shards.result(function(*map(with_tensor, inputs, map(shards.local, tensors))), tensors)
+
+
+def _cuts_of(tensor: Any) -> Cuts:
+    """Any placement but a plain shard has to be redistributed, and counts as copies."""
+    from torch.distributed.tensor import Shard
+
+    return tuple(
+        each.dim % tensor.dim() - tensor.dim() if type(each) is Shard else COPIES
+        for each in tensor.placements
+    )
+
+
+def _spans(own: Sequence[int], cut: int, shape: Sequence[int]) -> bool:
+    return -min(len(own), len(shape)) <= cut < 0 and own[cut] == shape[cut]
+
+
+class _Watch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, watched: Sequence[Tensor]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*watched)
+        return part.clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, None]:
+        _ = ctx.saved_tensors  # which raises if one has been edited
+        return gradients[0], None
+
+
+# Each of these two is the other's derivative, so they have derivatives of every order. DTensor's
+# `to_local` and `from_local` don't promise that.
+
+
+class _Split(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Any, shards: Shards, of_gradient: Cuts) -> Tensor:
+        from torch.distributed.tensor import Replicate
+
+        ctx.set_materialize_grads(False)
+        ctx.shards, ctx.of_gradient, ctx.home = shards, of_gradient, None
+        if tensor.placements != shards.placements():
+            ctx.home = [Replicate() if each.is_partial() else each for each in tensor.placements]
+            tensor = tensor.redistribute(placements=shards.placements())
+        part = tensor.to_local()
+        # The kernels take no subclass, and this is what a collective returns.
+        return (part.wait() if hasattr(part, "trigger_wait") else part).detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if gradients[0] is None:
+            return None, None, None
+        shards = ctx.shards._replace(cuts=ctx.of_gradient)
+        return _Join.apply(gradients[0], shards, ctx.shards.cuts, ctx.home), None, None
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, shards: Shards, of_gradient: Cuts, home: Any = None) -> Any:
+        from torch.distributed.tensor import DTensor
+
+        ctx.set_materialize_grads(False)
+        ctx.shards, ctx.of_gradient = shards, of_gradient
+        shape = shards.shape
+        strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        joined = DTensor.from_local(
+            part.contiguous().detach(),
+            shards.mesh,
+            shards.placements(),
+            run_check=False,
+            shape=shape,
+            stride=strides,
+        )
+        return joined if home is None else joined.redistribute(placements=home)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        (gradient,), shards = gradients, ctx.shards
+        if gradient is None:
+            return None, None, None, None
+        if not is_distributed(gradient):  # autograd fills in a missing one with ordinary zeros
+            gradient = shards._replace(cuts=(COPIES,) * shards.mesh.ndim).joined(gradient)
+        part = _Split.apply(gradient, shards._replace(cuts=ctx.of_gradient), shards.cuts)
+        return part, None, None, None
