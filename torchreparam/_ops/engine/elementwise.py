@@ -192,8 +192,9 @@ class Op:
         shards = Shards.following(
             tensors, torch.broadcast_shapes(shape, *(each.shape for each in tensors))
         )
-        parts, own = [*map(shards.local, arguments)], shards.local_shape
-        noise = noise if noise is None else shards.local(noise)
+        parts, own = [*map(shards.local, tensors)], shards.local_shape
+        sources = [*tensors, *parts]
+        noise = noise if noise is None else parts.pop()
         # A sum in half precision is rounded once, after the ranks' terms have been added.
         is_coarse = dtype != working_dtype(dtype, arguments)
         stays_wide = is_coarse and (for_total or bool(shards.cutting(event_dims)))
@@ -206,7 +207,7 @@ class Op:
         outputs = []
         for position, part in enumerate(found):
             is_summed = position == self.summed
-            output = shards.without(event_dims if is_summed else 0, TERMS).result(part, tensors)
+            output = shards.without(event_dims if is_summed else 0, TERMS).result(part, sources)
             if is_summed and stays_wide and not for_total:
                 totals = shards.without(event_dims)
                 output = totals.joined(totals.local(output).to(density_dtype(dtype, part)))

@@ -99,16 +99,30 @@ class Shards(NamedTuple):
         of_gradient = tuple(COPIES if cut == TERMS else cut for cut in self.cuts)
         return _Join.apply(part, self, of_gradient)
 
-    def result(self, part: Tensor, arguments: Sequence[Tensor]) -> Tensor:
-        """The same, for what an op has made from the parts of these arguments.
-
-        An edit of a DTensor does not count in its part's version, by which autograd goes. So
-        backward looks at the arguments themselves, and the caller gets a copy to edit.
-        """
+    def result(self, part: Tensor, sources: Sequence[Tensor]) -> Tensor:
+        """The same, for what an op has made. `sources` are its arguments, and their parts."""
         if not part.requires_grad:
             return self.joined(part)
-        watched = [each for each in arguments if is_distributed(each) and not each.is_inference()]
-        return self.joined(_Watch.apply(part, watched))
+        watched = [each for each in sources if is_distributed(each) and not each.is_inference()]
+        parts = [each for each in sources if each.requires_grad and not is_distributed(each)]
+        return self.joined(_Tie.apply(watched, part, *parts))
+
+    def summed(self, term: Tensor, dims: int | None = None) -> Tensor:
+        """A constant, added in place over the ranks that cut the last `dims` dimensions, or any."""
+        for at in self.cutting(len(self.shape) if dims is None else dims):
+            torch.distributed.all_reduce(term, group=self.mesh.get_group(at))
+        return term
+
+    def stacked(self, own: Tensor) -> tuple[Tensor, int]:
+        """A constant from each rank that cuts the last dimension, in the order of their parts, and
+        this rank's place among them."""
+        stack, place = own.unsqueeze(0).contiguous(), 0
+        for at in reversed(self.cutting(1)):
+            place += len(stack) * self.mesh.get_coordinate()[at]
+            parts = [torch.empty_like(stack) for _ in range(self.mesh.size(at))]
+            torch.distributed.all_gather(parts, stack, group=self.mesh.get_group(at))
+            stack = torch.cat(parts)
+        return stack, place
 
     def placements(self) -> tuple[Any, ...]:
         from torch.distributed.tensor import Partial, Replicate, Shard  # slow to import
@@ -125,7 +139,8 @@ def shard_by_shard(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
     if not runs_on_shards(*tensors):
         return gathered(function, *inputs)
     shards = Shards.following(tensors, torch.broadcast_shapes(*(each.shape for each in tensors)))
-    return shards.result(function(*map(with_tensor, inputs, map(shards.local, tensors))), tensors)
+    parts = [*map(shards.local, tensors)]
+    return shards.result(function(*map(with_tensor, inputs, parts)), [*tensors, *parts])
 
 
 def _cuts_of(tensor: Any) -> Cuts:
@@ -142,17 +157,29 @@ def _spans(own: Sequence[int], cut: int, shape: Sequence[int]) -> bool:
     return -min(len(own), len(shape)) <= cut < 0 and own[cut] == shape[cut]
 
 
-class _Watch(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, part: Tensor, watched: Sequence[Tensor]) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*watched)
-        return part.clone(memory_format=torch.contiguous_format)
+class _Tie(torch.autograd.Function):
+    """A copy of a result, which depends on all the op's parts, as do its derivatives.
+
+    A formula may go by its values, and so give a gradient of 0 on one rank and none on another.
+    They would then disagree about which collectives backward has.
+
+    An edit of a DTensor does not count in the version of its part, by which autograd goes. So the
+    result is a copy, and the arguments themselves are `watched`.
+    """
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, None]:
-        _ = ctx.saved_tensors  # which raises if one has been edited
-        return gradients[0], None
+    def forward(ctx: Any, watched: Sequence[Tensor], result: Tensor, *parts: Tensor) -> Tensor:
+        ctx.save_for_backward(*parts, *watched)
+        ctx.count = len(parts)
+        return result.clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,), parts = gradients, ctx.saved_tensors[: ctx.count]
+        if not torch.is_grad_enabled():
+            return None, gradient, *(None for _ in parts)
+        zeros = [_Tie.apply((), torch.zeros_like(each), gradient, *parts) for each in parts]
+        return None, gradient, *zeros
 
 
 # Each of these two is the other's derivative, so they have derivatives of every order. DTensor's
@@ -164,7 +191,6 @@ class _Split(torch.autograd.Function):
     def forward(ctx: Any, tensor: Any, shards: Shards, of_gradient: Cuts) -> Tensor:
         from torch.distributed.tensor import Replicate
 
-        ctx.set_materialize_grads(False)
         ctx.shards, ctx.of_gradient, ctx.home = shards, of_gradient, None
         if tensor.placements != shards.placements():
             ctx.home = [Replicate() if each.is_partial() else each for each in tensor.placements]
@@ -174,9 +200,7 @@ class _Split(torch.autograd.Function):
         return (part.wait() if hasattr(part, "trigger_wait") else part).detach()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, None, None]:
-        if gradients[0] is None:
-            return None, None, None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         shards = ctx.shards._replace(cuts=ctx.of_gradient)
         return _Join.apply(gradients[0], shards, ctx.shards.cuts, ctx.home), None, None
 
