@@ -1,5 +1,6 @@
 """Run by test_processes.py on two ranks: DTensor parameters give what ordinary tensors do."""
 
+import dtensor_shards
 import programs
 import pytest
 import torch
@@ -65,5 +66,6 @@ if __name__ == "__main__":
                 check(function, mesh, placement)
     check_module(mesh)
     check_that_every_rank_refuses_one_shards_bad_value(mesh)
+    dtensor_shards.check_all(mesh)
     print("all agree")
     distributed.destroy_process_group()

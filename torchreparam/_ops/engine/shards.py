@@ -79,20 +79,18 @@ class Shards(NamedTuple):
         cuts = [cut + dims if cut < -dims else instead if cut < 0 else cut for cut in self.cuts]
         return Shards(self.mesh, self.shape[: len(self.shape) - dims], tuple(cuts))
 
-    def local(self, tensor: Tensor) -> Tensor:
-        """This rank's part of an argument that broadcasts to the shape.
+    def fitted(self, shape: Sequence[int]) -> "Shards":
+        """Of a tensor that broadcasts to the shape."""
+        cuts = [cut if _spans(shape, cut, self.shape) else COPIES for cut in self.cuts]
+        return Shards(self.mesh, torch.Size(shape), tuple(cuts))
 
-        An ordinary tensor stands for one that every rank has.
-        """
-        if not is_distributed(tensor):
-            if tensor.dim() == 0 and not tensor.requires_grad:
-                return tensor  # it may be on the host
-            tensor = Shards(self.mesh, tensor.shape, (COPIES,) * self.mesh.ndim).joined(tensor)
-        spans = [_spans(tensor.shape, cut, self.shape) for cut in self.cuts]
-        pairs = [*zip(self.cuts, spans, strict=True)]
-        cuts = tuple(cut if is_cut else COPIES for cut, is_cut in pairs)
-        of_gradient = tuple(cut if is_cut or cut == COPIES else TERMS for cut, is_cut in pairs)
-        return _Split.apply(tensor, Shards(self.mesh, tensor.shape, cuts), of_gradient)
+    def local(self, tensor: Tensor) -> Tensor:
+        """This rank's part of an argument that broadcasts to the shape."""
+        if tensor.dim() == 0 and not (is_distributed(tensor) or tensor.requires_grad):
+            return tensor  # it may be on the host
+        own = self.fitted(tensor.shape)
+        of_gradient = [a if a == b else TERMS for a, b in zip(own.cuts, self.cuts, strict=True)]
+        return _Split.apply(_on_mesh(tensor, self.mesh), own, tuple(of_gradient))
 
     def joined(self, part: Tensor) -> Tensor:
         """The DTensor of which this is this rank's part."""
@@ -112,6 +110,10 @@ class Shards(NamedTuple):
         for at in self.cutting(len(self.shape) if dims is None else dims):
             torch.distributed.all_reduce(term, group=self.mesh.get_group(at))
         return term
+
+    def all(self, condition: Tensor) -> Tensor:
+        """Whether it is true throughout every rank's part."""
+        return self.summed((~condition.all()).int()) == 0
 
     def stacked(self, own: Tensor) -> tuple[Tensor, int]:
         """A constant from each rank that cuts the last dimension, in the order of their parts, and
@@ -141,6 +143,18 @@ def shard_by_shard(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
     shards = Shards.following(tensors, torch.broadcast_shapes(*(each.shape for each in tensors)))
     parts = [*map(shards.local, tensors)]
     return shards.result(function(*map(with_tensor, inputs, parts)), [*tensors, *parts])
+
+
+def beside(tensor: Tensor, other: Any) -> Tensor:
+    """Fit for an op with the other, which may be a DTensor."""
+    return _on_mesh(tensor, other.device_mesh) if runs_on_shards(other) else tensor
+
+
+def _on_mesh(tensor: Tensor, mesh: Any) -> Tensor:
+    """An ordinary tensor stands for one that every rank has."""
+    if is_distributed(tensor):
+        return tensor
+    return Shards(mesh, tensor.shape, (COPIES,) * mesh.ndim).joined(tensor)
 
 
 def _cuts_of(tensor: Any) -> Cuts:
@@ -229,7 +243,6 @@ class _Join(torch.autograd.Function):
         (gradient,), shards = gradients, ctx.shards
         if gradient is None:
             return None, None, None, None
-        if not is_distributed(gradient):  # autograd fills in a missing one with ordinary zeros
-            gradient = shards._replace(cuts=(COPIES,) * shards.mesh.ndim).joined(gradient)
+        gradient = _on_mesh(gradient, shards.mesh)  # autograd may fill in ordinary zeros
         part = _Split.apply(gradient, shards._replace(cuts=ctx.of_gradient), shards.cuts)
         return part, None, None, None

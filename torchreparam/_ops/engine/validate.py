@@ -9,6 +9,7 @@ from torch.nn import Parameter
 from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.distributed import is_distributed, whole
 from torchreparam._ops.engine.saving import is_recorded
+from torchreparam._ops.engine.shards import Shards, runs_on_shards
 from torchreparam._runtime._torch_private import all_true, assert_later, is_in_transform
 
 # As `Domain` in csrc/math/formulas.h. None holds NaN, and all hold +inf.
@@ -80,4 +81,7 @@ def lies_within(tensor: Tensor, low: float, high: float) -> bool:
 
 def _all(condition: Tensor) -> Tensor:
     """Over every shard of a DTensor, so that all ranks raise or none does."""
+    if runs_on_shards(condition):
+        shards = Shards.following([condition], condition.shape)
+        return shards.all(shards.local(condition))
     return whole((~condition).sum()) == 0 if is_distributed(condition) else all_true(condition)
