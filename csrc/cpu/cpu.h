@@ -21,16 +21,6 @@ void run(const Map* maps, int64_t count);
 // The words behind the float32 noise of this key, in its order. `count` is a multiple of 64.
 void philox_words(const math::Key& key, int64_t count, uint32_t* words);
 
-// Some of a key's noise, densely: `length` elements from each of the `count` places in `starts`.
-struct NoiseRuns {
-  math::Noise kind;
-  math::Key key;
-  bool in_double;
-  const int64_t* starts;
-  int64_t count, length;
-  void* noise;
-};
-
 void run(const NoiseRuns& runs);
 
 const char* instruction_set();

@@ -96,6 +96,16 @@ struct Map {
   }
 };
 
+// Some of a key's noise, densely: `length` elements from each of the `count` places in `starts`.
+struct NoiseRuns {
+  math::Noise kind;
+  const int64_t* key;
+  bool in_double;
+  const int64_t* starts;
+  int64_t count, length;
+  void* noise;
+};
+
 TR_INLINE math::Key load_key(const int64_t* key, uint32_t stream) {
   return {{uint32_t(key[0]), uint32_t(key[1]), uint32_t(key[2]), uint32_t(key[3]) + stream}};
 }

@@ -110,9 +110,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     TORCH_CHECK_VALUE(limit > 0, "limit must be positive, not ", limit);
     return std::exchange(cuda::block_limit, limit);
   });
-#else
-  bind(module, "noise_runs", noise_runs);
 #endif
+  bind(module, "noise_runs", noise_runs);
   py::list names;
   for (size_t op = 0; op < kOps.size(); ++op) {
     if (!has_op(kOps[op])) continue;

@@ -37,10 +37,10 @@ inline Tensor make_noise(math::Noise kind, const Tensor& key, uint32_t stream, I
   return noise;
 }
 
-#ifndef TR_CUDA_LOOPS
 // Row i is the `length` elements of the key's noise from starts[i] on. A shard is such runs.
 inline Tensor noise_runs(const Tensor& key, const Tensor& starts, int64_t length, bool in_double,
                          uint8_t kind) {
+  const OnDevice on_device(key);
   check_key(key);
   check_ordinary(starts);
   TORCH_CHECK_VALUE(kind <= uint8_t(math::Noise::kSignedUniform), "unknown kind of noise ",
@@ -51,15 +51,18 @@ inline Tensor noise_runs(const Tensor& key, const Tensor& starts, int64_t length
   const Tensor dense = starts.resolve_neg().contiguous();
   const int64_t *first = dense.const_data_ptr<int64_t>(), count = dense.numel();
   const auto is_place = [](int64_t start) { return uint64_t(start) < uint64_t{1} << 59; };
-  TORCH_CHECK_VALUE(std::all_of(first, first + count, is_place), "starts must be from 0 to 2**59");
+  // A GPU is not waited for. Its kernel is safe with any start.
+  TORCH_CHECK_VALUE(!kOnHost || std::all_of(first, first + count, is_place),
+                    "starts must be from 0 to 2**59");
   const Tensor noise = Space(Shape{count, length}).empty(in_double ? at::kDouble : at::kFloat);
-  const math::Key words = load_key(key.contiguous().const_data_ptr<int64_t>(), 0);
-  const cpu::NoiseRuns runs{math::Noise(kind), words, in_double, first, count, length,
-                            noise.data_ptr()};
-  Watch().run([&] { cpu::run(runs); }, [&] { return c10::str("noise of shape ", noise.sizes()); });
+  const Tensor words = key.contiguous();
+  const NoiseRuns runs{
+      math::Noise(kind), words.const_data_ptr<int64_t>(), in_double, first, count, length,
+      noise.data_ptr()};
+  Watch().run([&] { loops::run(runs); },
+              [&] { return c10::str("noise of shape ", noise.sizes()); });
   return noise;
 }
-#endif
 
 inline Tensor philox_words(const Tensor& key, int64_t count) {
   const OnDevice on_device(key);

@@ -187,6 +187,20 @@ def test_validation_sees_a_value_out_of_range_anywhere(count):
             distribution.log_prob(spoiled)
 
 
+@pytest.mark.parametrize("length", [0, 1, 15, 64, 65, 1500])
+def test_runs_of_noise_are_those_of_the_whole_stream(length):
+    starts = torch.tensor([0, 1, 31, 63, 64, 777, 0, 2000])
+
+    def both(kernels, key, starts, *how):
+        whole = kernels.noise(key, [3500], *how)
+        places = starts[:, None] + torch.arange(length, device=key.device)
+        return torch.stack([kernels.noise_runs(key, starts, length, *how), whole[places]])
+
+    for how in itertools.product([False, True], [NORMAL, SIGNED_UNIFORM]):
+        for runs, whole in on_both(lambda *given, how=how: both(*given, *how), make_key(), starts):
+            assert torch.equal(runs, whole)
+
+
 @pytest.mark.parametrize("count", [1, 63, 64, 1024, 5001])
 def test_the_same_key_gives_the_cpus_bits_and_noise(count):
     words = -(-count // 64) * 64

@@ -20,7 +20,7 @@ ORDERS = ("ascending", "descending", "shuffled")
 
 _IN_EVERY_PART = {
     *("__file__", "instruction_set", "max_dims", "serves", "set_fallback", "limit_blocks"),
-    *("all_inside", "draw_key", "noise", "philox_words", "run_members"),
+    *("all_inside", "draw_key", "noise", "noise_runs", "philox_words", "run_members"),
 }
 
 _library = None

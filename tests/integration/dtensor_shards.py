@@ -241,7 +241,9 @@ def check_that_every_rank_raises(mesh, cut):
 
 
 def check_that_backward_sees_an_edit(mesh):
-    loc, value = (spread(each, mesh, -1) for each in (torch.ones(4).requires_grad_(), torch.ones(4)))
+    loc, value = (
+        spread(each, mesh, -1) for each in (torch.ones(4).requires_grad_(), torch.ones(4))
+    )
     logits = loc * 1
     for edited, result in [
         (value, tr.Normal(loc, 1.0).log_prob(value)),

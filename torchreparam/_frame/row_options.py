@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchreparam._frame.arguments import FLOATS, broadcasts_to, check_same_device
 from torchreparam._ops.engine.left_out import by_row
+from torchreparam._ops.engine.shards import beside
 from torchreparam._ops.engine.validate import has_values, holds, require
 from torchreparam._ops.rows import kept
 from torchreparam._ops.rows.row import Rows
@@ -88,7 +89,7 @@ def _per_row(name: str, given: Any, rows: Rows, validates: bool) -> float | Tens
     _check_values(is_inside(wide), f"{name} must be {must}", validates)
     if wide.device != rows.tensor.device:  # a scalar of the host, which a copy would wait for
         wide = rows.tensor.new_ones((), dtype=wide.dtype) * wide
-    return wide.unsqueeze(-1)
+    return beside(wide, rows.tensor).unsqueeze(-1)
 
 
 def _unless_off(limit: Any, is_off: Callable[[float], bool]) -> float | Tensor | None:

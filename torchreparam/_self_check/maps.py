@@ -37,6 +37,9 @@ def check_core(bench: Bench) -> None:
         for (kind, exact), count in itertools.product(enumerate(stream.KINDS), (3000, 3001)):
             found = bench.kernels.noise(key.to(bench.device), [count], wide, kind)
             require_close(f"noise in {dtype}", found, exact(key, count, wide), dtype)
+            starts = torch.tensor([0, count - 300], device=bench.device)
+            runs = bench.kernels.noise_runs(key.to(bench.device), starts, 300, wide, kind)
+            require(f"runs of noise in {dtype}", runs == torch.stack([found[:300], found[-300:]]))
     for dtype in torch.float32, torch.float64, torch.float16, torch.bfloat16:
         _check_domains(bench, dtype)
 

@@ -19,6 +19,7 @@ from torchreparam._frame.protocol import blank, draw_then_score
 from torchreparam._frame.row_attributes import RowAttributes, row_attribute
 from torchreparam._frame.row_options import with_options
 from torchreparam._frame.sampling import DrawRequest
+from torchreparam._ops.engine.shards import beside
 from torchreparam._ops.engine.validate import holds
 from torchreparam._ops.rows import categorical as ops
 from torchreparam._ops.rows import categorical_kl, kept, words
@@ -275,7 +276,7 @@ def _ignoring(
     check_value(value)
     is_ignored = (value if value.is_floating_point() else value.long()) == ignore_index
     log_prob, *entropy = score(value.masked_fill(is_ignored, 0))
-    counts = (~is_ignored).to(log_prob.device).expand(log_prob.shape)
+    counts = beside((~is_ignored).to(log_prob.device), log_prob).expand(log_prob.shape)
     return [
         torch.where(counts, log_prob, 0.0),
         *[torch.where(counts.sum_to_size(each.shape) != 0, each, 0.0) for each in entropy],

@@ -116,6 +116,7 @@ template <class T>
 void fill_runs(const NoiseRuns& runs, int64_t begin, int64_t end) {
   constexpr int kBlock = math::kBlockElements<T>;
   alignas(64) T blocks[kTile];
+  const math::Key key = load_key(runs.key, 0);
   int64_t held_begin = 0, held_end = 0;
   for (int64_t at = begin; at < end;) {
     pace();
@@ -124,7 +125,7 @@ void fill_runs(const NoiseRuns& runs, int64_t begin, int64_t end) {
     if (first < held_begin || first + count > held_end) {
       held_begin = first - first % kBlock;
       held_end = divide_up(first + count, kBlock) * kBlock;
-      fill_noise(runs.kind, runs.key, first / kBlock, (held_end - held_begin) / kBlock, blocks, {});
+      fill_noise(runs.kind, key, first / kBlock, (held_end - held_begin) / kBlock, blocks, {});
     }
     std::copy_n(blocks + (first - held_begin), count, static_cast<T*>(runs.noise) + at);
     at += count;

@@ -40,11 +40,11 @@ def positions(shards: Shards, device: torch.device, dims: int | None = None) -> 
 
 
 def keyed_part(key: Tensor, shards: Shards, in_double: bool, kind: int) -> Tensor:
-    """Of the kernels' noise. Only a CPU's can start in the middle of the stream."""
-    if not key.is_cpu or not any(shards.cuts):
-        return _part_of(torch.ops.torchreparam.noise(key, shards.shape, in_double, kind), shards)
-    extension: Any = _backend.extension("cpu")
-    noise = extension.noise_runs(key, *_runs(shards), in_double, kind)
+    """Of the kernels' noise."""
+    if not any(shards.cuts):
+        return torch.ops.torchreparam.noise(key, shards.shape, in_double, kind)
+    extension: Any = _backend.extension(key.device.type)
+    noise = extension.noise_runs(key, *_runs(shards, key.device), in_double, kind)
     return noise.view(shards.local_shape)
 
 
@@ -93,10 +93,10 @@ def _own_elements(piece: Tensor, start: int, shards: Shards) -> Tensor:
     return piece[is_own]
 
 
-def _runs(shards: Shards) -> tuple[Tensor, int]:
+def _runs(shards: Shards, device: torch.device) -> tuple[Tensor, int]:
     """The starts and the length of the stretches of the whole that make up this rank's part."""
     last_cut = len(shards.shape) + max(cut for cut in shards.cuts if cut < 0)
-    starts = positions(shards, torch.device("cpu"), last_cut)
+    starts = positions(shards, device, last_cut)
     return starts.flatten(), shards.local_shape[last_cut:].numel()
 
 

@@ -44,6 +44,8 @@ def draw(
     request |= rows.request
     kernels = rows.kernels(dims=len(shape))
     if kernels is None:
+        if not request & DISTINCT and (sharded := rows.on_shards()):
+            return sharded.draw(rows, request, shape, generator)
         index = _classes_without_kernels(rows.detach(), request, shape, generator)
     elif rows.learns_scale:
         index = draw(rows.detach(), request & DRAWS_LAST, shape, generator)[0]
@@ -97,6 +99,8 @@ def score(rows: Rows, request: int, value: Tensor | None) -> Sequence[Tensor]:
         return found if rows.dtype is None else _rounded(rows, found)
     if kernels is not None or _is_for_compiler(rows, request, value):
         return _by_op(rows, request, value)
+    if sharded := rows.on_shards():
+        return sharded.score(rows, request, value)
     rows.require_no_negative_weight()
     if value is not None:
         last = rows.tensor.shape[-1] - 1

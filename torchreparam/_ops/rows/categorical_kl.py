@@ -29,6 +29,8 @@ def kl(p: Rows, q: Rows) -> Tensor:
             return total
     elif kernels is not None or (not is_learned and registered.serves(*p.tensors, *q.tensors)):
         total = registered.kl(p, q)
+    elif sharded := p.on_shards(q.tensor):
+        return sharded.kl(p, q)
     else:
         p.require_no_negative_weight()
         q.require_no_negative_weight()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.engine.dispatch import kernels_for
+from torchreparam._ops.engine.distributed import gathered, is_distributed
 from torchreparam._ops.engine.portable import descending_order
 from torchreparam._ops.engine.saving import is_recorded
 from torchreparam._ops.rows import registered, words
@@ -30,6 +31,8 @@ class Limits(NamedTuple):
 
 def within(rows: Rows, mask: Tensor | None, among: Tensor | None) -> Rows:
     """`mask` ends in the classes. In `among`, an index that is out of range is padding."""
+    if sharded := rows.on_shards():
+        return sharded.within(rows, mask, among)
     given, classes = [each for each in (mask, among) if each is not None], rows.tensor.shape[-1]
     packer = kernels_for(rows.tensor, *given, part=ROWS)
     if packer is None and registered.serves(rows.tensor, *given):
@@ -50,6 +53,8 @@ def mask_of(among: Tensor, classes: int) -> Tensor:
 
 def filtered(rows: Rows, limits: Limits) -> Rows:
     """A row with NaN or +inf stays as it is, so that the fault shows when the row is used."""
+    if sharded := rows.on_shards():
+        return sharded.filtered(rows, limits)
     constant = rows.detach()
     tensors = [each for each in limits if isinstance(each, Tensor)]
     top_k, top_p, min_p = limits
@@ -103,6 +108,8 @@ def by_sorting(rows: Rows, limits: Limits) -> Tensor:
 
 def likeliest(rows: Rows) -> Tensor:
     """The first class in rank order."""
+    if sharded := rows.on_shards():
+        return sharded.likeliest(rows)
     if rows.kept is None:
         return rows.tensor.argmax(-1)
     if rows.kernels() is None:
@@ -114,6 +121,8 @@ def likeliest(rows: Rows) -> Tensor:
 
 def in_rank_order(rows: Rows) -> Tensor:
     """Each row's classes whose probability is not exactly 0, padded with -1 to the longest."""
+    if is_distributed(rows.tensor):
+        return gathered(in_rank_order, Rows(rows.detach().masked(), rows.is_logits))
     entries, masked = rows.tensor.detach(), -math.inf if rows.is_logits else 0.0
     index = None
     if rows.kept is not None and words.is_packed(rows.kept) and not is_recorded():

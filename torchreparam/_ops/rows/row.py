@@ -7,7 +7,7 @@ taken relative to its largest entry. Logits may have options, which `plain` appl
 import math
 from collections.abc import Callable
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torchreparam._ops.engine.devices import density_dtype, widest_dtype
 from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.generator import source
 from torchreparam._ops.engine.left_out import MODERATE, Watched, by_row
+from torchreparam._ops.engine.shards import runs_on_shards
 from torchreparam._ops.engine.validate import holds, require
 from torchreparam._ops.rows import words
 from torchreparam._ops.rows.request import LOGITS, UNROUNDED
@@ -100,6 +101,14 @@ class Rows(NamedTuple):
             return kernels_for(self.tensor, *others, dims=dims, part=ROWS)
         return kernels_for(*self.tensors, *others, dims=dims, part=ROWS)
 
+    def on_shards(self, *others: Tensor) -> Any:
+        """The package of ops for rows that are DTensors, or None if it does not serve these."""
+        if not runs_on_shards(self.tensor, *others):
+            return None
+        from torchreparam._ops.rows import sharded  # its ops call those that ask for it
+
+        return sharded
+
     def options_for(self, kernels: ModuleType) -> Options:
         """To the kernels, the scale is a constant."""
         scale, kept = self.scale, self.kept
@@ -171,7 +180,9 @@ class Rows(NamedTuple):
         kernels = kernels_for(self.tensor, part=ROWS)
         if kernels is not None:
             return kernels.rows_are_valid(self.tensor, self.is_logits)
-        valid = self._has_mass()
+        if sharded := self.on_shards():
+            return sharded.are_valid(self)
+        valid = self.has_mass()
         if not self.is_logits:
             valid = valid & (self.tensor.detach().amin(-1) >= 0)
         return holds(valid, f"{self.name} has a row with no mass, or with an invalid entry")
@@ -182,16 +193,17 @@ class Rows(NamedTuple):
 
     def require_drawable(self) -> None:
         self.require_no_negative_weight()
-        require(
-            self._has_mass(),
-            f"can't draw from a row of {self.name} that has no mass, or that holds NaN or +inf",
-        )
+        require(self.has_mass(), self.why_not_drawable)
+
+    @property
+    def why_not_drawable(self) -> str:
+        return f"can't draw from a row of {self.name} that has no mass, or that holds NaN or +inf"
 
     def uniforms(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
         """In [0, 1)."""
         return torch.rand(shape, dtype=self.widest, device=self.tensor.device, **source(generator))
 
-    def _has_mass(self) -> Tensor:
+    def has_mass(self) -> Tensor:
         largest = self.tensor.detach().amax(-1)
         return largest.abs() < math.inf if self.is_logits else (largest > 0) & (largest < math.inf)
 

@@ -84,7 +84,9 @@ class _Scores(torch.autograd.Function):
                 gradients[-1] if ctx.has_entropy else None,
             )
             picks = None if picks is None else picks - shards.bounds()[-1].start
-            found = _finished(shards, passes.gradient_of_scores(part, mass, picks, upstream, needed))
+            found = _finished(
+                shards, passes.gradient_of_scores(part, mass, picks, upstream, needed)
+            )
         return *found, None, None, None, None
 
 

@@ -50,7 +50,9 @@ def _is_greedy(limits: kept.Limits) -> bool:
     top_k, top_p, min_p = limits
     if top_p is not None or min_p is not None:
         return False
-    return holds((top_k == 1) | (top_k == math.inf), "") if isinstance(top_k, Tensor) else top_k == 1
+    return (
+        holds((top_k == 1) | (top_k == math.inf), "") if isinstance(top_k, Tensor) else top_k == 1
+    )
 
 
 def likeliest(rows: Rows) -> Tensor:

@@ -44,7 +44,9 @@ def score(rows: Rows, request: int, value: Tensor | None) -> Sequence[Tensor]:
         of_results.append(_of_classes(shards, request, value.shape))
         given, last = of_results[0].local(value), rows.tensor.shape[-1] - 1
         index = given.clamp(0, last)  # where the check can't stop the program in time
-        require(of_results[0].all(index == given), f"value must hold class indices from 0 to {last}")
+        require(
+            of_results[0].all(index == given), f"value must hold class indices from 0 to {last}"
+        )
     if request & ENTROPY:
         of_results.append(shards.without(1))
     if shards.cutting(1):

@@ -54,7 +54,9 @@ class Part(NamedTuple):
 
     def as_rows(self) -> Rows:
         """Whose results are not rounded."""
-        return Rows(self.logits, True, self.scale if self.is_scaled else None, self.mask, self.working)
+        return Rows(
+            self.logits, True, self.scale if self.is_scaled else None, self.mask, self.working
+        )
 
     @property
     def classes(self) -> int:
