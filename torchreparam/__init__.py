@@ -4,6 +4,7 @@ from torchreparam import distributions, nn
 from torchreparam._categorical import multinomial
 from torchreparam._estimators import leave_one_out, reinforce
 from torchreparam._frame.forms import Exp, Softplus
+from torchreparam._linear import linear_log_prob_and_entropy
 from torchreparam._runtime._backend import backend, use_backend
 from torchreparam.distributions import (
     Categorical,
@@ -31,6 +32,7 @@ __all__ = [
     "distributions",
     "kl_divergence",
     "leave_one_out",
+    "linear_log_prob_and_entropy",
     "multinomial",
     "nn",
     "normal",

@@ -81,6 +81,16 @@ def filtered(a, b):
     return value, log_prob, *both, tr.kl_divergence(q, warm), q.mode
 
 
+def last_layer(a, b):
+    value = b.argmax(-1)
+    weight, bias = torch.stack([a.sum(0), b.sum(0), a.mean(0)]), a.mean(0)[:3]
+    options = {"temperature": b[:, 0].exp(), "softcap": 2.0, "ignore_index": 3}
+    return (
+        *tr.linear_log_prob_and_entropy(a, weight, value, bias, **options),
+        *tr.linear_log_prob_and_entropy(b, weight, value % 3, temperature=0.7),
+    )
+
+
 def categorical(a, b):
     q, of_weights = tr.Categorical(logits=a, **CHECKED), tr.Categorical(b.exp(), **CHECKED)
     index = q.sample((2,))
@@ -184,6 +194,7 @@ FUNCTIONS = [
     kl,
     categorical,
     filtered,
+    last_layer,
     multinomial,
     counts,
     estimators,

@@ -35,8 +35,9 @@ def step(function, logits, *rest):
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_one_program_has_eagers_bits_for_any_shape_and_temperature(compiler):
+    """Up to 32 classes the kept set is one word a row, and torch specialises on a size of 1."""
     compiled = torch.compile(scores, fullgraph=True, dynamic=True, backend=compiler)
-    for at, (shape, temperature) in enumerate([((3, 700), 0.7), ((5, 18), 1.3), ((4, 2100), 0.2)]):
+    for at, (shape, temperature) in enumerate([((3, 700), 0.7), ((5, 33), 1.3), ((4, 2100), 0.2)]):
         given = *inputs(*shape), torch.tensor(temperature)
         with torch.compiler.set_stance("fail_on_recompile" if at else "default"):
             assert_close(step(compiled, *given), step(scores, *given), rtol=0, atol=0)
@@ -84,6 +85,31 @@ def test_a_distribution_that_was_built_outside():
     assert_close(*(torch.autograd.grad(f().sum(), logits) for f in (compiled, policy.entropy)))
 
 
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_one_program_scores_any_last_layer(compiler):
+    def program(hidden, weight, value, temperature):
+        with torch.autocast("cpu", torch.bfloat16):
+            options = {"temperature": temperature, "softcap": 30.0, "ignore_index": 0}
+            return tuple(tr.linear_log_prob_and_entropy(hidden, weight, value, **options))
+
+    compiled = torch.compile(program, fullgraph=True, dynamic=True, backend=compiler)
+    for at, (tokens, classes) in enumerate([(3, 700), (5, 18)]):
+        hidden, weight = torch.randn(2, tokens, 4, requires_grad=True), torch.randn(classes, 4)
+        given = hidden, weight, torch.randint(3, (2, tokens)), torch.rand(()) + 0.5
+        with torch.compiler.set_stance("fail_on_recompile" if at else "default"):
+            assert_close(step(compiled, *given), step(program, *given), rtol=0, atol=0)
+
+
+def layer_calls(classes):
+    learned = torch.randn(3, 4), torch.randn(classes, 4), torch.randn(classes), torch.rand(3, 1)
+    rest = torch.tensor([0, 1, 2]), torch.tensor([True, False, True]), 2.0, torch.float32
+    *results, _, masses = ops.linear_scores(*learned, *rest, False)
+    return [
+        (ops.linear_scores, *(each.clone().requires_grad_() for each in learned), *rest, True),
+        (ops.linear_scores_backward, *learned, *rest, masses, *results, [True, False, True, True]),
+    ]
+
+
 def op_calls(classes):
     rows = torch.randn(3, classes + 1).half()[:, 1:].requires_grad_()
     other, value = torch.rand(classes, requires_grad=True), torch.randint(1, classes, (2, 3))
@@ -109,5 +135,5 @@ def op_calls(classes):
 
 @pytest.mark.parametrize("classes", [5, pytest.param(70, marks=pytest.mark.slow)])
 def test_opcheck(classes):
-    for op, *arguments in op_calls(classes):
+    for op, *arguments in op_calls(classes) + layer_calls(classes):
         assert set(torch.library.opcheck(op.default, tuple(arguments)).values()) == {"SUCCESS"}

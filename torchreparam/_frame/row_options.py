@@ -36,19 +36,16 @@ def with_options(
     """Every option is read now, so a later edit of its tensor changes nothing."""
     if dtype is not None and dtype not in FLOATS:
         raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
-    temperature = _per_row("temperature", temperature, rows, validates)
+    temperature, is_greedy = read_temperature(temperature, rows, validates)
     top_k, top_p, min_p = (
         None if each is None else _per_row(name, each, rows, validates)
         for name, each in zip(kept.Limits._fields, limits, strict=True)
     )
-    if isinstance(temperature, Tensor):
-        is_greedy = temperature.detach() == 0
-        if not has_values(is_greedy) or is_greedy.any():
-            others = math.inf if top_k is None else top_k
-            top_k = torch.where(is_greedy, 1.0, torch.zeros_like(temperature.detach()) + others)
-            temperature = torch.where(is_greedy, 1.0, temperature)
-    elif temperature == 0:
-        temperature, top_k = 1.0, 1.0
+    if isinstance(is_greedy, Tensor):
+        others = math.inf if top_k is None else top_k
+        top_k = torch.where(is_greedy, 1.0, torch.zeros_like(is_greedy, dtype=rows.widest) + others)
+    elif is_greedy:
+        top_k = 1.0
     is_tempered = isinstance(temperature, Tensor) or temperature != 1
     limits = kept.Limits(
         _unless_off(top_k, lambda k: k >= rows.tensor.shape[-1]),
@@ -64,8 +61,21 @@ def with_options(
     if is_masked:
         rows = kept.within(rows, _mask(mask, rows), _among(among, rows, validates))
     if is_tempered:
-        rows = rows._replace(scale=_inverse(temperature, torch.finfo(rows.working)))
+        rows = rows._replace(scale=inverse(temperature, torch.finfo(rows.working)))
     return kept.filtered(rows, limits) if is_filtered else rows
+
+
+def read_temperature(
+    given: Any, rows: Rows, validates: bool
+) -> tuple[float | Tensor, bool | Tensor]:
+    """The temperature, with 1 in the place of 0, and which rows had that 0 and so are greedy."""
+    temperature = _per_row("temperature", given, rows, validates)
+    if not isinstance(temperature, Tensor):
+        return (1.0, True) if temperature == 0 else (temperature, False)
+    is_greedy = temperature.detach() == 0
+    if has_values(is_greedy) and not is_greedy.any():
+        return temperature, False
+    return torch.where(is_greedy, 1.0, temperature), is_greedy
 
 
 def _per_row(name: str, given: Any, rows: Rows, validates: bool) -> float | Tensor:
@@ -80,7 +90,7 @@ def _per_row(name: str, given: Any, rows: Rows, validates: bool) -> float | Tens
             raise TypeError(f"{name} must be {kind} or a Tensor, not {type(given).__name__}")
         if not is_inside(given):
             raise ValueError(f"{name} must be {must}, but is {given}")
-        return float(min(given, 2**62) if is_count else given)  # type: ignore[type-var]
+        return float(min(given, 2**62) if is_count else given)  # type: ignore[arg-type]
     if given.is_complex() or given.dtype == torch.bool or (is_count and given.is_floating_point()):
         kind = "integers" if is_count else "real numbers"
         raise TypeError(f"{name} must hold {kind}, not {given.dtype}")
@@ -96,7 +106,7 @@ def _unless_off(limit: Any, is_off: Callable[[float], bool]) -> float | Tensor |
     return limit if isinstance(limit, Tensor) or not (limit is None or is_off(limit)) else None
 
 
-def _inverse(temperature: float | Tensor, working: torch.finfo) -> float | Tensor:
+def inverse(temperature: float | Tensor, working: torch.finfo) -> float | Tensor:
     """It is a normal number of the working dtype, so no product with it is 0 × inf."""
     if isinstance(temperature, Tensor):
         return temperature.clamp(working.tiny, 1 / working.tiny).reciprocal()

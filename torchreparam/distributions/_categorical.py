@@ -242,7 +242,7 @@ class Categorical(
             self._validate_sample(value)
         rows = self._held()
         self._bypass(uses_probs=bool(request & ops.ENTROPY))
-        index, batch = _as_index(value), rows.tensor.shape[:-1]
+        index, batch = as_index(value), rows.tensor.shape[:-1]
         if not (index.is_cpu and rows.tensor.is_cpu):
             check_same_device(**{"value": index, rows.name: rows.tensor})
             index = index.to(rows.tensor.device)
@@ -268,19 +268,23 @@ def _ignoring(
     has a gradient of 0."""
     if ignore_index is None:
         return score(value)
-    if not isinstance(ignore_index, int):
-        try:
-            ignore_index = operator.index(ignore_index)
-        except TypeError:
-            raise TypeError(f"ignore_index must be an integer, not {ignore_index!r}") from None
-    check_value(value)
-    is_ignored = (value if value.is_floating_point() else value.long()) == ignore_index
+    is_ignored = where_ignored(value, ignore_index)
     log_prob, *entropy = score(value.masked_fill(is_ignored, 0))
     counts = beside((~is_ignored).to(log_prob.device), log_prob).expand(log_prob.shape)
     return [
         torch.where(counts, log_prob, 0.0),
         *[torch.where(counts.sum_to_size(each.shape) != 0, each, 0.0) for each in entropy],
     ]
+
+
+def where_ignored(value: Tensor, ignore_index: int) -> Tensor:
+    if not isinstance(ignore_index, int):
+        try:
+            ignore_index = operator.index(ignore_index)
+        except TypeError:
+            raise TypeError(f"ignore_index must be an integer, not {ignore_index!r}") from None
+    check_value(value)
+    return (value if value.is_floating_point() else value.long()) == ignore_index
 
 
 def _kl_categorical(p: _TorchCategorical, q: _TorchCategorical) -> Tensor:
@@ -343,7 +347,7 @@ def check_value(value: Tensor) -> None:
         raise TypeError(f"value must be real, not {value.dtype}")
 
 
-def _as_index(value: Tensor) -> Tensor:
+def as_index(value: Tensor) -> Tensor:
     check_value(value)
     if value.dtype == torch.int64:
         return value

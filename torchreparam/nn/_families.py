@@ -51,7 +51,11 @@ class Categorical(Distribution):
         else:
             held = self._value(name)
         if not (would_copy() and isinstance(held, Tensor)):
-            return _categorical.Categorical(**{name: held}, validate_args=False)
+            return _unvalidated(name, held)
         held = held.detach() if held.requires_grad else held
         with torch.enable_grad():
-            return _categorical.Categorical(**{name: held}, validate_args=False)
+            return _unvalidated(name, held)
+
+
+def _unvalidated(name: str, held: Any) -> _categorical.Categorical:
+    return _categorical.Categorical(**{name: held}, validate_args=False)

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
-from torchreparam._runtime._torch_private import outside_transforms
+from torchreparam._runtime._torch_private import has_storage, is_in_transform, outside_transforms
 
 #: By the kernel's name: a function from its constants and its tensors to its outputs.
 FORMULAS: dict[str, Callable[..., Sequence[Tensor]]] = {}
@@ -58,3 +59,35 @@ def gradients_of(
         )
     )
     return [next(found) if need else None for need in needed]
+
+
+def gradients_by(
+    formula: Callable[..., Sequence[Tensor]],
+    arguments: Sequence[Tensor | None],
+    needed: Sequence[bool],
+    upstream: Sequence[Tensor],
+) -> list[Tensor | None]:
+    """Of each argument, of which some may be None."""
+    places = [at for at, each in enumerate(arguments) if each is not None and needed[at]]
+
+    def of_needed(*tensors: Tensor) -> Sequence[Tensor]:
+        given = dict(zip(places, tensors, strict=True))
+        return formula(*[given.get(at, each) for at, each in enumerate(arguments)])
+
+    wanted: list[Any] = [arguments[at] for at in places]
+    found = iter(gradients_of(of_needed, wanted, [True] * len(places), upstream))
+    return [next(found) if at in places else None for at in range(len(arguments))]
+
+
+def are_untransformed(tensors: Sequence[Tensor | None]) -> bool:
+    """A registered op has no rule for `torch.func`, nor for forward AD."""
+    if is_in_transform():
+        return False
+    return all(each is None or unpack_dual(each).tangent is None for each in tensors)
+
+
+def needs_formula(upstream: Sequence[Tensor]) -> bool:
+    """For a second derivative, and for a gradient that is batched or has a tangent."""
+    if torch.is_grad_enabled() or not are_untransformed(upstream):
+        return True
+    return not (torch.compiler.is_compiling() or all(map(has_storage, upstream)))

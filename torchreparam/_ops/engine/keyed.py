@@ -40,19 +40,24 @@ def key_for(
 
 def can_call_kernels(like: Tensor, part: str, dims: int) -> bool:
     """Whether the program may hold a registered op that runs a kernel on such a tensor."""
-    if dims > _MAX_DIMS or _torch_private.dispatches_in_python(like):
-        return False
-    if torch.jit.is_tracing() or (
-        not torch.compiler.is_compiling() and _torch_private.has_no_values()
-    ):
+    if dims > _MAX_DIMS or not can_call_ops(like):
         return False
     # Reading the mode here makes Dynamo guard on it.
     return _backend.mode() != "torch" and _may_use_extension(like.device.type, part)
 
 
+def can_call_ops(like: Tensor) -> bool:
+    """Whether it may hold any op of ours on such a tensor."""
+    if _torch_private.dispatches_in_python(like):
+        return False
+    if torch.jit.is_tracing() or _torch_private.is_exporting():
+        return False
+    return torch.compiler.is_compiling() or not _torch_private.has_no_values()
+
+
 @_torch_private.run_while_tracing  # and so the build is not traced
 def _may_use_extension(device_type: str, part: str) -> bool:
-    return not _torch_private.is_exporting() and _backend.extension(device_type, part) is not None
+    return _backend.extension(device_type, part) is not None
 
 
 def define_op(schema: str, part: str, call: Callable[..., Any], meta: Callable[..., Any]) -> None:

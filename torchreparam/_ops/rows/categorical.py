@@ -103,12 +103,16 @@ def score(rows: Rows, request: int, value: Tensor | None) -> Sequence[Tensor]:
         return sharded.score(rows, request, value)
     rows.require_no_negative_weight()
     if value is not None:
-        last = rows.tensor.shape[-1] - 1
-        inside = value.clamp(0, last)  # where the check can't stop the program in time
-        named = "the last" if torch.compiler.is_compiling() else last
-        require(inside == value, f"value must hold class indices from 0 to {named}")
-        value = inside  # which is a copy, so backward needs no other
+        value = checked_classes(value, rows.tensor.shape[-1])
     return _by_formula(rows, request, value)
+
+
+def checked_classes(value: Tensor, classes: int) -> Tensor:
+    """A copy, so backward needs no other. It is in range even where the check comes too late."""
+    inside = value.clamp(0, classes - 1)
+    named = "the last" if torch.compiler.is_compiling() else classes - 1
+    require(inside == value, f"value must hold class indices from 0 to {named}")
+    return inside
 
 
 def _is_for_compiler(rows: Rows, request: int, value: Tensor | None) -> bool:

@@ -5,14 +5,19 @@ does an eager call whose temperature needs a gradient, which the kernels' own no
 constant.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
-from torchreparam._ops.engine.fallback import FORMULAS, gradients_of
+from torchreparam._ops.engine.fallback import (
+    FORMULAS,
+    are_untransformed,
+    gradients_by,
+    needs_formula,
+)
 from torchreparam._ops.engine.keyed import can_call_kernels, define_op
 from torchreparam._ops.engine.library import library
 from torchreparam._ops.engine.saving import savable
@@ -20,7 +25,6 @@ from torchreparam._ops.rows import words
 from torchreparam._ops.rows.pieces import gradient_in_pieces
 from torchreparam._ops.rows.request import DRAWS_LAST, ENTROPY, LOG_PROB, UNROUNDED, draws_last
 from torchreparam._ops.rows.row import Options, Rows
-from torchreparam._runtime import _torch_private
 from torchreparam._runtime._backend import ROWS
 
 _ops = torch.ops.torchreparam
@@ -33,7 +37,7 @@ _OF_ROW, _OF_PAIR = 3, 8
 
 def serves(*tensors: Tensor) -> bool:
     """Whether a compiler is at work, and can be given these ops for these tensors."""
-    if not torch.compiler.is_compiling() or not _are_untransformed(tensors):
+    if not torch.compiler.is_compiling() or not are_untransformed(tensors):
         return False
     return all(can_call_kernels(each, ROWS, each.dim()) for each in tensors)
 
@@ -82,20 +86,6 @@ def _asked(request: int, pair: Sequence[Any]) -> list[Any]:
     return [pair[at] for at, bit in enumerate((LOG_PROB, ENTROPY)) if request & bit]
 
 
-def _are_untransformed(tensors: Sequence[Tensor | None]) -> bool:
-    """The ops have no rule for `torch.func`, nor for forward AD."""
-    if _torch_private.is_in_transform():
-        return False
-    return all(each is None or unpack_dual(each).tangent is None for each in tensors)
-
-
-def _needs_formula(upstream: Sequence[Tensor]) -> bool:
-    """For a second derivative, and for a gradient that is batched or has a tangent."""
-    if torch.is_grad_enabled() or not _are_untransformed(upstream):
-        return True
-    return not (torch.compiler.is_compiling() or all(map(_torch_private.has_storage, upstream)))
-
-
 def _op(schema: str, meta: Callable[..., Any]) -> Callable[[Callable[..., Any]], None]:
     """The function that this decorates gets the kernels, and then the op's arguments."""
 
@@ -141,7 +131,7 @@ def _meta_scores(rows: Tensor, _: Any, __: Any, request: int, value: Any) -> tup
     return (
         rows.new_empty(value.shape if request & LOG_PROB else 0, dtype=working),
         rows.new_empty(batch if request & ENTROPY else 0, dtype=working),
-        rows.new_empty((batch.numel(), _OF_ROW), dtype=torch.float64),
+        rows.new_empty((math.prod(batch), _OF_ROW), dtype=torch.float64),
     )
 
 
@@ -174,12 +164,12 @@ def _differentiate_scores(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, 
     (rows, scale, kept, value, masses), request = ctx.saved_tensors, ctx.request
     needed, upstream = ctx.needs_input_grad, _asked(request, gradients)
     formula = FORMULAS["categorical"]
-    if _needs_formula(upstream):
+    if needs_formula(upstream):
 
         def whole(rows: Tensor, scale: Tensor | None = None) -> Sequence[Tensor]:
             return formula(request, value, _options(scale, kept), rows)
 
-        return *_gradients_by(whole, [rows, scale], needed, upstream), None, None, None
+        return *gradients_by(whole, [rows, scale], needed, upstream), None, None, None
 
     def piece(rows: Tensor, scale: Tensor, kept: Any, value: Any) -> Sequence[Tensor]:
         found = formula(request | DRAWS_LAST, value, (scale, kept), rows)
@@ -200,24 +190,6 @@ def _differentiate_scores(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, 
     return of_rows, of_scale, None, None, None
 
 
-def _gradients_by(
-    formula: Callable[..., Sequence[Tensor]],
-    arguments: Sequence[Tensor | None],
-    needed: Sequence[bool],
-    upstream: Sequence[Tensor],
-) -> list[Tensor | None]:
-    """Of each argument, of which some may be None."""
-    places = [at for at, each in enumerate(arguments) if each is not None and needed[at]]
-
-    def of_needed(*tensors: Tensor) -> Sequence[Tensor]:
-        given = dict(zip(places, tensors, strict=True))
-        return formula(*[given.get(at, each) for at, each in enumerate(arguments)])
-
-    wanted: list[Any] = [arguments[at] for at in places]
-    found = iter(gradients_of(of_needed, wanted, [True] * len(places), upstream))
-    return [next(found) if at in places else None for at in range(len(arguments))]
-
-
 def _sides(pair: Sequence[Any]) -> tuple[Any, ...]:
     """From the arguments of an op to those of a kernel."""
     p, p_scale, p_kept, p_is_logits, q, q_scale, q_kept, q_is_logits = pair
@@ -228,7 +200,7 @@ def _meta_kl(*pair: Any) -> tuple[Tensor, Tensor]:
     p, q = pair[0], pair[4]
     batch = torch.broadcast_shapes(p.shape[:-1], q.shape[:-1])
     working = torch.promote_types(torch.promote_types(p.dtype, q.dtype), torch.float32)
-    kept = p.new_empty(batch.numel() * _OF_PAIR, dtype=torch.float64)
+    kept = p.new_empty(math.prod(batch) * _OF_PAIR, dtype=torch.float64)
     return p.new_empty(batch, dtype=working), kept
 
 
@@ -268,8 +240,8 @@ def _differentiate_kl(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | N
         return [FORMULAS["categorical_kl"](of_p, of_q, True, p, q)[0].unsqueeze(-1)]
 
     by_row = [upstream.unsqueeze(-1)]
-    if _needs_formula(by_row):
-        return tuple(_gradients_by(formula, pair, needed, by_row))
+    if needs_formula(by_row):
+        return tuple(gradients_by(formula, pair, needed, by_row))
     found: list[Tensor | None] = [None] * len(pair)
     if needed[0] or needed[4]:
         of_p, of_q = _ops.kl_backward(*pair, saved, upstream, [needed[0], needed[4]])

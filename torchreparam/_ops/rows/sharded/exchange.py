@@ -13,8 +13,8 @@ from torch import Tensor
 
 from torchreparam._ops.engine.fallback import gradients_of
 from torchreparam._ops.engine.shards import COPIES, Shards
-from torchreparam._ops.rows.sharded import passes
-from torchreparam._ops.rows.sharded.part import Mass, Part
+from torchreparam._ops.rows import passes
+from torchreparam._ops.rows.part import Mass, Part
 
 #: The same op on parts that have all the classes. It gives the higher derivatives.
 Formula = Callable[..., Sequence[Tensor]]
@@ -63,7 +63,8 @@ class _Scores(torch.autograd.Function):
         mass, _ = part.joined(Mass.unpacked(masses))
         found = [mass.entropy()] if has_entropy else []
         if picks is not None:
-            entries = shards.summed(_own_entries(part, picks - shards.bounds()[-1].start), 1)
+            own = passes.own_entries(part, picks - shards.bounds()[-1].start)
+            entries = shards.summed(own, 1)
             found.insert(0, part.scaled(entries - mass.reference) - mass.log_total())
         ctx.shards, ctx.formula, ctx.has_entropy = shards, formula, has_entropy
         ctx.set_materialize_grads(False)
@@ -88,17 +89,6 @@ class _Scores(torch.autograd.Function):
                 shards, passes.gradient_of_scores(part, mass, picks, upstream, needed)
             )
         return *found, None, None, None, None
-
-
-def _own_entries(part: Part, picks: Tensor) -> Tensor:
-    """0 for a class of another rank's."""
-    if not part.classes:
-        return part.logits.new_zeros(picks.shape, dtype=part.widest)
-    is_own = passes.is_among(picks, part)
-    index = torch.where(is_own, picks, 0)
-    mask = None if part.mask is None else part.mask.expand(part.logits.shape).gather(-1, index)
-    entries = Part(part.logits.gather(-1, index), 1.0, mask).entries()
-    return torch.where(is_own, entries.to(part.widest), 0.0).contiguous()
 
 
 class _Kl(torch.autograd.Function):
@@ -149,7 +139,9 @@ def _by_gathering(
         return shards.whole_in(1).local(shards.joined(tensor))
 
     def outputs(*tensors: Tensor) -> Sequence[Tensor]:
-        given = [*(dict(enumerate(fields)) | dict(zip(learned, tensors, strict=True))).values()]
+        given: list[Any] = [
+            *(dict(enumerate(fields)) | dict(zip(learned, tensors, strict=True))).values()
+        ]
         triples = (given[at : at + 3] for at in range(0, len(given), 3))
         wholes = [Part(with_all_classes(x), s, with_all_classes(mask)) for x, s, mask in triples]
         return ctx.formula(*wholes, *rest)

@@ -28,8 +28,11 @@ def within(rows: Rows, mask: Tensor | None, among: Tensor | None) -> Rows:
 
 def filtered(rows: Rows, limits: kept.Limits) -> Rows:
     """It gathers the classes, unless each row is to keep its likeliest or all that it has."""
+    is_greedy = _is_greedy(limits)
+    if is_greedy and isinstance(limits.top_k, Tensor) and holds(limits.top_k == math.inf, ""):
+        return rows  # a tensor of temperatures, of which none is 0
     shards = Shards.following([rows.tensor], rows.tensor.shape)
-    of_filter = shards if _is_greedy(limits) else shards.whole_in(1)
+    of_filter = shards if is_greedy else shards.whole_in(1)
     own = local_rows(rows.detach(), of_filter)
     limits = kept.Limits(
         *(shards.whole_in(1).local(each) if isinstance(each, Tensor) else each for each in limits)

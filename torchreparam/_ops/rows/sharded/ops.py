@@ -17,6 +17,7 @@ from torchreparam._ops.engine.sharded_stream import drawn_part, first_ranks, pos
 from torchreparam._ops.engine.shards import Shards
 from torchreparam._ops.engine.validate import require
 from torchreparam._ops.rows import categorical, categorical_kl
+from torchreparam._ops.rows.part import Part, pieces, rows_at
 from torchreparam._ops.rows.request import (
     DRAWS_LAST,
     ENTROPY,
@@ -27,7 +28,6 @@ from torchreparam._ops.rows.request import (
 )
 from torchreparam._ops.rows.row import Rows
 from torchreparam._ops.rows.sharded import exchange
-from torchreparam._ops.rows.sharded.part import Part, pieces, rows_at
 
 
 def local_rows(rows: Rows, shards: Shards) -> Rows:

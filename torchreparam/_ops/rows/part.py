@@ -1,4 +1,4 @@
-"""A rank's part of rows of logits that are sharded by class, and the mass of some classes."""
+"""Some classes of rows of logits, and their mass: a rank's shard, or a chunk of a layer's."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -111,8 +111,8 @@ class Part(NamedTuple):
         return Mass(reference.to(self.widest), total, moment)
 
     def joined(self, masses: Mass) -> tuple[Mass, Tensor]:
-        """From the masses of all the shards, along a first dimension: that of the whole rows, and
-        the log of each shard's share of it."""
+        """From the masses of all the parts, along a first dimension: that of the whole rows, and
+        the log of each part's share of it."""
         reference = masses.reference.amax(0)
         shifts = self.scaled(masses.reference - reference)
         factors = shifts.exp()
@@ -122,7 +122,7 @@ class Part(NamedTuple):
 
 
 def pieces(batch: Sequence[int], rows: Tensor) -> Iterator[Piece]:
-    """Whole rows, a few at a time, so that no temporary has the size of a shard."""
+    """Whole rows, a few at a time, so that no temporary has the size of a part."""
     if rows.shape[-1] == 0:
         return iter(())
     room = (_PIECE_ON_CPU if rows.is_cpu else _PIECE_ELSEWHERE) // rows.shape[-1]

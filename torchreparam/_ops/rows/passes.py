@@ -1,4 +1,4 @@
-"""The passes over one rank's part of some rows: the kernels, or plain torch a piece at a time.
+"""The passes over a part of some rows: the kernels, or plain torch a piece at a time.
 
 Forward weighs the part alone. Backward is given the mass of the whole rows, and so writes the
 part's gradient as if the other classes were there.
@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.engine.dispatch import kernels_for
+from torchreparam._ops.rows.part import Mass, Part, Piece, pieces, rows_at
 from torchreparam._ops.rows.request import DRAWS_LAST, ENTROPY, LOG_PROB, LOGITS
 from torchreparam._ops.rows.row import LEAST_LOG
-from torchreparam._ops.rows.sharded.part import Mass, Part, Piece, pieces, rows_at
 from torchreparam._runtime._backend import ROWS
 
 # The loops for rows of up to this many classes keep no mass: their backward finds it again.
@@ -42,7 +42,7 @@ def gradient_of_scores(
     needed: Sequence[bool],
 ) -> list[Tensor | None]:
     """Those of the logits and the scale. `picks` count from the part's first class, so those of
-    other ranks are out of range. `upstream` is that of their log-probs, and that of the entropy."""
+    other parts are out of range. `upstream` is that of their log-probs, and that of the entropy."""
     of_log_probs, of_entropy = upstream
     kernels = None if needed[1] else _kernels_for(part)
     if kernels is None:
@@ -55,18 +55,29 @@ def gradient_of_scores(
     index = None
     if of_log_probs is not None:
         request |= LOG_PROB | DRAWS_LAST
-        index = torch.where(is_among(picks, part), picks, 0)
+        index = torch.where(_is_among(picks, part), picks, 0)
     gradient = kernels.scores_backward(
         *(part.logits, request, index, _options(kernels, part), torch.cat(mass, -1)),
         *(of_log_probs, None if of_entropy is None else of_entropy.squeeze(-1)),
     )
-    if index is not None:  # The first class stood in for those of other ranks.
+    if index is not None:  # The first class stood in for those of other parts.
         first = part.first_class()
         gradient[..., :1] = _of_logits(first, *_of_scaled_logits(first, mass, picks, *upstream))
     return [gradient, None]
 
 
-def is_among(picks: Tensor, part: Part) -> Tensor:
+def own_entries(part: Part, picks: Tensor) -> Tensor:
+    """0 for a class of another part's."""
+    if not part.classes:
+        return part.logits.new_zeros(picks.shape, dtype=part.widest)
+    is_own = _is_among(picks, part)
+    index = torch.where(is_own, picks, 0)
+    mask = None if part.mask is None else part.mask.expand(part.logits.shape).gather(-1, index)
+    entries = Part(part.logits.gather(-1, index), 1.0, mask).entries()
+    return torch.where(is_own, entries.to(part.widest), 0.0).contiguous()
+
+
+def _is_among(picks: Tensor, part: Part) -> Tensor:
     return (picks >= 0) & (picks < part.classes)
 
 
@@ -83,7 +94,7 @@ def _of_scaled_logits(
         return gradient.mul_(slope), is_used
     total = of_log_probs.sum(-1, keepdim=True, dtype=part.widest)
     gradient.mul_(slope - total.to(logs.dtype))
-    is_own = is_among(picks, part)
+    is_own = _is_among(picks, part)
     index, hits = torch.where(is_own, picks, 0), torch.where(is_own, of_log_probs, 0.0)
     if picks.shape[-1] > 1:
         gradient, hits = gradient.to(part.widest), hits.to(part.widest)
