@@ -1,4 +1,4 @@
-"""Times torchreparam beside its peers: float32, forward and backward, on the CPU."""
+"""Times torchreparam beside its peers, forward and backward, on the CPU."""
 
 import argparse
 import json
@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 
 import torchreparam as tr
-from benchmarks import THREADS, discrete, modules, normal, objectives
+from benchmarks import THREADS, discrete, modules, normal, objectives, tokens
 from benchmarks.report import Result, as_json, describe_setup, format_results, format_setup
 from benchmarks.timing import median_seconds
 from benchmarks.workload import Workload, check_agreement
 
-FAMILIES = (normal, discrete, modules, objectives)
+FAMILIES = (normal, discrete, modules, objectives, tokens)
 WORKLOADS = {workload.name: workload for family in FAMILIES for workload in family.WORKLOADS}
 PEERS = ("eager", "compile", "jax", "numpy")
 

@@ -14,6 +14,8 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import accumulate
 from typing import TypeVar
 
 from benchmarks import THREADS
@@ -60,6 +62,56 @@ def vocabulary_peak_growth(step_name: str) -> float:
     return (peak_resident_bytes() - before) / logits.nbytes
 
 
+def token_scores_peak(variant: str) -> float:
+    """The most that the tensors of a `token_scores` step take, in sizes of the logits."""
+    import torch
+
+    from benchmarks import tokens
+
+    logits = torch.randn(256, tokens.CLASSES, dtype=torch.bfloat16)
+    score: Callable[..., tuple[torch.Tensor, ...]] = tokens.our_scores
+    if "torch" in variant:
+        score = tokens.torch_scores
+    if "options" in variant:
+        score = partial(score, mask=logits > -2, top_k=5000, top_p=0.9, min_p=0.01)
+    if "compiled" in variant:
+        score = torch.compile(score, fullgraph=True)
+    value = logits.argmax(-1)
+    logits.requires_grad_("forward" not in variant)
+
+    def step() -> None:
+        log_prob, entropy = score(logits, value)
+        if logits.requires_grad:
+            torch.autograd.grad((log_prob + entropy).sum(), logits)
+
+    return peak_tensor_bytes(step) / logits.nbytes
+
+
+def last_layer_costs() -> tuple[list[float], list[float]]:
+    """In chunks and then whole, for 4,096 tokens of GPT-2: the seconds, and the peak beyond the
+    weight's gradient in sizes of the logits."""
+    import torch
+
+    import torchreparam as tr
+    from benchmarks.steps import eager_step
+    from benchmarks.timing import median_seconds
+
+    torch.set_num_threads(THREADS)
+    hidden, weight = torch.randn(4096, 768), torch.randn(50_257, 768) / 768**0.5
+    inputs, upstream = [hidden.requires_grad_(), weight.requires_grad_()], [*torch.randn(2, 4096)]
+    value = torch.randint(len(weight), (4096,))
+
+    def whole(hidden: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tr.Categorical(None, hidden @ weight.T, False).log_prob_and_entropy(value)
+
+    chunked = partial(tr.linear_log_prob_and_entropy, value=value)
+    steps = {"chunked": eager_step(chunked, inputs, upstream)}
+    steps["whole"] = eager_step(whole, inputs, upstream)
+    logits_bytes = len(hidden) * len(weight) * weight.itemsize
+    peaks = [(peak_tensor_bytes(step) - weight.nbytes) / logits_bytes for step in steps.values()]
+    return [*median_seconds(steps, 80).values()], peaks
+
+
 def many_draws_peak_growth(module: str) -> float:
     """The same for the log-prob of 8,192 draws from one row of 8,192 classes, in MiB."""
     import torch
@@ -103,6 +155,23 @@ def discrete_memory_rows() -> list[list[str]]:
     ]
 
 
+def token_rows() -> list[list[str]]:
+    rows = []
+    for mode, limit in ("", "1"), (" compiled", "1"), (" forward", "0"):
+        ours, theirs, with_options = (
+            f"{in_fresh_process(token_scores_peak, who + mode):.2f}"
+            for who in ("ours", "torch", "options")
+        )
+        rows.append([f"token_scores{mode}: peak, in logits", ours, theirs, limit])
+        rows.append(["  with a mask and all three filters", with_options, "-", limit])
+    seconds, peaks = in_fresh_process(last_layer_costs)
+    return [
+        *rows,
+        ["a last layer's peak, in logits; beside no chunks", *(f"{x:.2f}" for x in peaks), "0.25"],
+        ["its time", *(f"{x:.2f} s" for x in seconds), f"{1.4 * seconds[1]:.2f} s"],
+    ]
+
+
 def load_row() -> list[str]:
     seconds = statistics.median(in_fresh_process(import_and_load)[1] for _ in range(5))
     return ["import and a cached load", f"{1e3 * seconds:.0f} ms", "-", "100 ms"]
@@ -126,6 +195,7 @@ def main() -> None:
         rows = [
             memory_row(),
             *discrete_memory_rows(),
+            *token_rows(),
             ["the first build", build, "-", "90 s"],
             load_row(),
         ]
@@ -137,6 +207,18 @@ def main() -> None:
 def in_fresh_process(probe: Callable[..., T], *args: object) -> T:
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
         return pool.submit(probe, *args).result()
+
+
+def peak_tensor_bytes(step: Callable[[], object]) -> int:
+    """By torch's profiler, which leaves out what a compiler took. It is of the second run."""
+    from torch.profiler import profile
+
+    step()
+    with profile(profile_memory=True) as run:
+        step()
+    assert run.profiler is not None and run.profiler.kineto_results is not None
+    events = sorted(run.profiler.kineto_results.events(), key=lambda each: each.start_ns())
+    return max(accumulate(each.nbytes() for each in events if each.name() == "[memory]"))
 
 
 def peak_resident_bytes() -> int:

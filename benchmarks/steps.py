@@ -13,11 +13,14 @@ Forward = Callable[..., tuple[Any, ...]]
 
 
 def eager_step(forward: Forward, inputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> Step:
-    """`forward(*inputs)`, then backward to every input from one upstream gradient per output."""
+    """`forward(*inputs)`, then backward to every input from one upstream gradient per output.
+
+    With no upstream gradients, there is no backward.
+    """
 
     def step() -> Sequence[Tensor]:
         outputs = forward(*inputs)
-        return outputs + torch.autograd.grad(outputs, inputs, upstream)
+        return outputs + torch.autograd.grad(outputs, inputs, upstream) if upstream else outputs
 
     return step
 
@@ -34,13 +37,15 @@ def jax_step(
     import jax
 
     # Arguments rather than captured constants, which XLA would fold.
-    primals = tuple(jax.numpy.array(x.detach().numpy()) for x in inputs)
+    primals = tuple(jax.numpy.from_dlpack(x.detach()).copy() for x in inputs)
     cotangents = tuple(jax.numpy.array(x.numpy()) for x in upstream)
     key = jax.random.key(0) if draws_noise else None
 
     @jax.jit
     def forward_and_backward(key: Any, primals: Any, cotangents: Any) -> tuple[Any, Any]:
         key, *subkey = jax.random.split(key) if draws_noise else [None]
+        if not cotangents:
+            return key, forward(*subkey, *primals)
         outputs, backward = jax.vjp(lambda *args: forward(*subkey, *args), *primals)
         return key, outputs + backward(cotangents)
 
@@ -78,7 +83,7 @@ def philox_bits(count: int) -> Limit:
 
 def plain_add(inputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> Limit:
     """The limit of any other op: an add over the bytes of its inputs, outputs and gradients."""
-    step_bytes = 2 * sum(x.nbytes for x in (*inputs, *upstream))
+    step_bytes = (2 if upstream else 1) * sum(x.nbytes for x in (*inputs, *upstream))
     a, b = torch.randn(2, step_bytes // (3 * torch.float32.itemsize))
     return Limit("plain add", lambda: [a + b])
 

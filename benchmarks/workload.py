@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 Shape = tuple[int, int]
@@ -57,17 +56,18 @@ def check_agreement(ours: Step, peers: Mapping[str, Step], *, draws_noise: bool)
         if draws_noise:
             continue
         for index, (theirs, mine) in enumerate(zip(actual, expected, strict=True)):
-            if not np.allclose(theirs, mine, rtol=1e-4, atol=1e-4):
-                gap = np.abs(theirs - mine).max()
+            one_rounding = torch.finfo(mine.dtype).eps  # above 1e-4 only in half precision
+            if not torch.allclose(theirs, mine, rtol=max(1e-4, one_rounding), atol=1e-4):
+                gap = (theirs - mine).abs().max()
                 raise ValueError(f"result {index} of {name} differs from ours by up to {gap:.3g}")
 
 
-def _finite_results(name: str, step: Step) -> list[np.ndarray]:
-    results = [np.asarray(x.detach() if isinstance(x, torch.Tensor) else x) for x in step()]
-    if not all(np.isfinite(x).all() for x in results):
+def _finite_results(name: str, step: Step) -> list[torch.Tensor]:
+    results = [x.detach() if isinstance(x, torch.Tensor) else torch.from_dlpack(x) for x in step()]
+    if not all(x.isfinite().all() for x in results):
         raise ValueError(f"{name} returns values that are not finite")
     return results
 
 
-def _layout(results: Sequence[np.ndarray]) -> str:
-    return ", ".join(f"{x.dtype}{list(x.shape)}" for x in results)
+def _layout(results: Sequence[torch.Tensor]) -> str:
+    return ", ".join(f"{x.dtype}{list(x.shape)}".removeprefix("torch.") for x in results)

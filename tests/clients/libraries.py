@@ -3,10 +3,6 @@
 It has a process of its own, because importing Pyro or Zuko changes torch's distributions.
 """
 
-import re
-import runpy
-from pathlib import Path
-
 import gymnasium
 import numpy as np
 import pytest
@@ -17,7 +13,6 @@ from stable_baselines3.common import distributions as sb3_distributions
 
 import torchreparam as tr
 
-ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.usefixtures("native")
 
 
@@ -100,15 +95,3 @@ def test_a_zuko_flow_fits_a_correlated_normal(objective):
     value = target.sample((4096,))
     assert (target.log_prob(value) - flow().log_prob(value)).mean() < 0.05
     torch.testing.assert_close(flow().log_prob(value), twin().log_prob(value))
-
-
-def test_token_scores_agree_with_torchs_in_less_memory(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["token_scores.py"])
-    runpy.run_path(str(ROOT / "examples/token_scores.py"), run_name="__main__")
-    output = capsys.readouterr().out
-    logits_size = float(re.search(r"classes: (\S+) MiB", output)[1])
-    rows = re.findall(r"perplexity (\S+), mean entropy (\S+), \S+ ms, peak (\S+) MiB", output)
-    theirs, ours = np.array(rows, float)
-    np.testing.assert_allclose(ours[:2], theirs[:2], rtol=1e-4)
-    assert 10 < ours[0] < 200  # English, and not tokens that are off by one
-    assert logits_size <= ours[2] < 1.1 * logits_size < theirs[2] / 2

@@ -221,6 +221,30 @@ void run_pairs(const Rows& p, bool q_is_logits) {
   }).show("sum", "KL's gradient of q");
 }
 
+// The rows at a temperature, and with what each kind of option keeps of them.
+void run_options(Rows rows) {
+  const int64_t classes = rows.classes(), words = math::words_for(classes);
+  std::vector<uint32_t> listed(rows.count * words), masked(listed.size()), kept(listed.size());
+  std::vector<int64_t> index(rows.count * 3);
+  for (size_t i = 0; i < index.size(); ++i) index[i] = i % 3 ? i * 31 % (classes + 1) - 1 : 0;
+  cpu::run(ListPacking{index.data(), rows.count, 3, classes, listed.data()});
+  std::vector<uint8_t> bools(rows.count * classes);
+  for (size_t i = 0; i < bools.size(); ++i) bools[i] = i % classes % 5 != 3;
+  Rows mask = rows;
+  mask.data = bools.data();
+  cpu::run(MaskPacking{mask, masked.data()});
+  show_integers(listed, "listed classes");
+  show_integers(masked, "mask");
+  for (const math::Limits limits : {math::Limits{2}, {kInfinity, 0.9}, {40, 0.8, 0.1}}) {
+    rows.options = {{1.25}, masked.data(), words};
+    cpu::run(RowFilter{rows, {limits.top_k}, {limits.top_p}, {limits.min_p}, kept.data()});
+    show_integers(kept, "kept classes");
+  }
+  rows.options.kept = kept.data();
+  run_draws(rows, 1, false);
+  run_pairs(rows, true);
+}
+
 void run_rows(DType dtype, bool is_logits, int64_t classes) {
   current_case = std::to_string(classes) + (is_logits ? " logits" : " weights");
   const Parameter parameter(dtype, is_logits, classes < 100 ? 37 : 3, classes);
@@ -228,6 +252,7 @@ void run_rows(DType dtype, bool is_logits, int64_t classes) {
   run_draws(parameter.rows, 20, false);
   if (classes >= 3) run_draws(parameter.rows, 3, true);
   run_counts(parameter.rows);
+  if (is_logits) run_options(parameter.rows);
   for (const bool q_is_logits : {false, true}) run_pairs(parameter.rows, q_is_logits);
 }
 

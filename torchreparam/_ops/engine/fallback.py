@@ -65,7 +65,7 @@ def gradients_by(
     formula: Callable[..., Sequence[Tensor]],
     arguments: Sequence[Tensor | None],
     needed: Sequence[bool],
-    upstream: Sequence[Tensor],
+    upstream: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
     """Of each argument, of which some may be None."""
     places = [at for at, each in enumerate(arguments) if each is not None and needed[at]]

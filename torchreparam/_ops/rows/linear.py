@@ -100,7 +100,9 @@ class _Chunks:
         self.hidden = self.counted(hidden).to(layer.dtype).contiguous()
         self.picks = self.counted(layer.value).unsqueeze(-1)
         scale = layer.scale
-        self.scale = 1.0 if scale is None else scale if scale.dim() == 1 else self.counted(scale)
+        self.scale: Any = (
+            1.0 if scale is None else scale if scale.dim() == 1 else self.counted(scale)
+        )
 
     def counted(self, tensor: Tensor) -> Tensor:
         return tensor if self.rows is None else tensor[self.rows]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchreparam._ops.engine.fallback import gradients_of
+from torchreparam._ops.engine.fallback import gradients_by
 from torchreparam._ops.engine.shards import COPIES, Shards
 from torchreparam._ops.rows import passes
 from torchreparam._ops.rows.part import Mass, Part
@@ -128,8 +128,7 @@ def _by_gathering(
     ctx: Any, parts: Sequence[Part], gradients: Sequence[Tensor | None], *rest: Any
 ) -> list[Tensor | None]:
     """The gradients of the parts' fields, with a graph of their own."""
-    fields = [each for part in parts for each in part]
-    learned = [at for at in range(len(fields)) if ctx.needs_input_grad[at]]
+    fields: list[Any] = [each for part in parts for each in part]
     cuts = tuple(cut if cut == -1 else COPIES for cut in ctx.shards.cuts)
 
     def with_all_classes(tensor: Any) -> Any:
@@ -138,16 +137,12 @@ def _by_gathering(
         shards = Shards(ctx.shards.mesh, tensor.shape[:-1] + ctx.shards.shape[-1:], cuts)
         return shards.whole_in(1).local(shards.joined(tensor))
 
-    def outputs(*tensors: Tensor) -> Sequence[Tensor]:
-        given: list[Any] = [
-            *(dict(enumerate(fields)) | dict(zip(learned, tensors, strict=True))).values()
-        ]
+    def outputs(*given: Any) -> Sequence[Tensor]:
         triples = (given[at : at + 3] for at in range(0, len(given), 3))
         wholes = [Part(with_all_classes(x), s, with_all_classes(mask)) for x, s, mask in triples]
         return ctx.formula(*wholes, *rest)
 
-    found = gradients_of(outputs, [fields[at] for at in learned], [True] * len(learned), gradients)
-    return [*map(dict(zip(learned, found, strict=True)).get, range(len(fields)))]
+    return gradients_by(outputs, fields, ctx.needs_input_grad, gradients)
 
 
 def _save(ctx: Any, *given: Any) -> None:
