@@ -85,6 +85,25 @@ def test_draws_log_probs_and_entropies(is_logits, dtype):
             check_scores(make_rows(classes, is_logits, dtype), is_logits, draws)
 
 
+@every_dtype
+def test_masks_lists_and_filters(dtype):
+    """An odd number of classes starts the rows of a mask at each alignment."""
+    for classes in *CLASSES, 31, 32, 33, 67, 68, 69:
+        rows = make_rows(classes, True, dtype, rows=5)
+        mask, among = torch.rand(5, classes) < 0.8, torch.randint(-1, classes, (5, 2 * classes))
+        mask[:, 0], among[:, 0], found = True, 0, []
+
+        def scores(_, logits, mask, among, classes=classes, found=found):
+            options = {"mask": mask, "among": among, "top_k": classes // 2 + 1, "top_p": 0.9}
+            choice = tr.Categorical(logits=logits, temperature=0.7, min_p=0.3, **options)
+            kept = choice.kept_classes()
+            found.append(kept.cpu())
+            return [*choice.log_prob_and_entropy(kept[:, 0])]
+
+        assert_agree(scores, [rows], mask, among)
+        assert torch.equal(*found)
+
+
 @pytest.mark.parametrize("draws", [2, 8, 32, 33, 1024, 1100])
 @pytest.mark.parametrize("classes", [3, 100, 4104])
 def test_any_number_of_draws(classes, draws):

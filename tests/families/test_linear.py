@@ -116,10 +116,11 @@ def test_autocast(hidden_dtype):
     hidden, *rest = layer((40,), 1500, 16, torch.float32)
     given = hidden.to(hidden_dtype), *rest
 
-    def cast(function):
-        return torch.autocast(hidden.device.type, torch.bfloat16)(function)
+    def narrowed(hidden, weight, value, bias):
+        return with_whole_logits(hidden.bfloat16(), weight.bfloat16(), value, bias.bfloat16(), None)
 
-    found, theirs = (step(cast(f), *given, softcap=None) for f in (scores, with_whole_logits))
+    found = step(torch.autocast(hidden.device.type, torch.bfloat16)(scores), *given)
+    theirs = step(narrowed, *given)
     assert_close(found[:2], theirs[:2], rtol=1e-4, atol=1e-4)  # so the products were narrow
     is_as_near(found, theirs, step(textbook, *given))
 

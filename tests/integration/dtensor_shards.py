@@ -189,6 +189,21 @@ def check_rows(mesh, cuts):
         compare(one_score_of_each, randn(3, 301, dtype=dtype, count=4), mesh, cuts)
 
 
+def check_a_last_layer_that_is_sharded_by_class(mesh):
+    def of_layer(hidden, weight):
+        options = {"temperature": 0.7, "softcap": 3.0, "ignore_index": 0}
+        return tr.linear_log_prob_and_entropy(hidden, weight, torch.arange(64) * 150, **options)
+
+    hidden, weight = randn(64, 2)[0], randn(10001, 2)[0]
+    sharded = spread(hidden, mesh, None), spread(weight, mesh, -2)
+    torch.testing.assert_close(
+        derivatives(of_layer, sharded, 0, 1), derivatives(of_layer, [hidden, weight], 0, 1)
+    )
+    with Traffic() as traffic:
+        backward(of_layer(*sharded), sharded)
+    assert traffic.bytes <= 500 + 32 * 8 * len(hidden), traffic.bytes
+
+
 def check_that_a_seed_keeps_its_draws(mesh):
     """The numbers are those of release 0.1.0, where every rank made the whole draw."""
     normal, laplace, index, of_multinomial, next_of_each_rank = PINNED[tr.backend() == "torch"]
@@ -318,6 +333,7 @@ def check_all(line):
             check_that_every_rank_raises(line, -2)
             check_that_backward_sees_an_edit(line)
             check_costs(line)
+            check_a_last_layer_that_is_sharded_by_class(line)
 
 
 if __name__ == "__main__":

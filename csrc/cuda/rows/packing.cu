@@ -23,6 +23,14 @@ void run(const MaskPacking& job) {
       const Fours fours = *reinterpret_cast<const Fours*>(bools);
 #pragma unroll
       for (int i = 0; i < kWordClasses / 4; ++i) word |= math::bits_of_bools(fours.at[i]) << 4 * i;
+    } else if (stride == 1 && first > 0 && first + kWordClasses + 4 <= mask.classes()) {
+      // From the aligned words around these bools, which are all within the row.
+      const int skipped = reinterpret_cast<uintptr_t>(bools) % 4;
+      const auto* fours = reinterpret_cast<const uint32_t*>(bools - skipped);
+#pragma unroll
+      for (int i = 0; i < kWordClasses / 4; ++i) word |= math::bits_of_bools(fours[i]) << 4 * i;
+      const uint64_t last = math::bits_of_bools(fours[kWordClasses / 4]);
+      word = (last << kWordClasses | word) >> skipped;
     } else {
 #pragma unroll 8
       for (int i = 0; i < count; ++i) word |= uint32_t(bools[i * stride] & 1) << i;
