@@ -86,21 +86,25 @@ void copy_elements(void* tile, void* data, DType dtype, const Layout& layout, in
   copy_as(uint64_t{});
 }
 
+// The order is the same for every lane type. Where the terms cancel, another would give other
+// digits.
 template <class T>
 TR_INLINE double sum_row(const T* row, int64_t count) {
-  constexpr int kStep = kLanes<Doubles>;
-  Doubles a{}, b{}, c{}, d{};
+  constexpr int kStep = kLanes<Doubles>, kWidth = 8, kVectors = kWidth / kStep;
+  Doubles even[kVectors] = {}, odd[kVectors] = {};
+  const auto add = [&](Doubles* chains, int64_t first) {
+    TR_UNROLL
+    for (int j = 0; j < kVectors; ++j) chains[j] += load_wide(row + first + j * kStep);
+  };
   int64_t i = 0;
-  for (; i + 4 * kStep <= count; i += 4 * kStep) {
-    a += load_wide(row + i);
-    b += load_wide(row + i + kStep);
-    c += load_wide(row + i + 2 * kStep);
-    d += load_wide(row + i + 3 * kStep);
-  }
-  for (; i + kStep <= count; i += kStep) a += load_wide(row + i);
-  a = (a + b) + (c + d);
-  double sum = 0;
-  for (int lane = 0; lane < kStep; lane += 2) sum += a[lane] + a[lane + 1];
+  for (; i + 2 * kWidth <= count; i += 2 * kWidth) add(even, i), add(odd, i + kWidth);
+  if (i + kWidth <= count) add(even, i), i += kWidth;
+  TR_UNROLL
+  for (int j = 0; j < kVectors; ++j) even[j] += odd[j];
+  const auto pair = [&](int k) {
+    return even[k / kStep][k % kStep] + even[(k + 4) / kStep][(k + 4) % kStep];
+  };
+  double sum = (pair(0) + pair(2)) + (pair(1) + pair(3));
   for (; i < count; ++i) sum += row[i];
   return sum;
 }

@@ -54,7 +54,7 @@ struct Array {
     return static_cast<T*>(static_cast<void*>(bytes.data()));
   }
 
-  // `kind` is "draw" for whole numbers, "each" for elementwise results and "sum" for the others.
+  // `kind` is "draw" for whole numbers, "each" for the results of a map and "sum" for the others.
   void show(const char* kind, const char* name) {
     printf("%s %d %zu %s: %s\n", kind, int(dtype), bytes.size(), current_case.c_str(), name);
     fwrite(data(), 1, bytes.size(), stdout);
@@ -125,9 +125,7 @@ void run_map(DType dtype, Arrangement arrangement, const math::Form& form,
   for (; map.output_count < kOutputs; ++map.output_count) add_operand([](int64_t) { return 0; });
   map.coalesce();
   cpu::run(&map, 1);
-  for (int i = map.input_count; i < map.operand_count(); ++i) {
-    arrays[i].show(arrays[i].count == kColumns * kRows ? "each" : "sum", "output");
-  }
+  for (int i = map.input_count; i < map.operand_count(); ++i) arrays[i].show("each", "output");
 }
 
 template <class... Pass>
