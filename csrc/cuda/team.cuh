@@ -64,6 +64,12 @@ struct Team {
     return value;
   }
 
+  // Whether it is true for any of the threads that have to reduce together with this one.
+  TR_DEVICE bool any_in_step(bool value) const {
+    const int all = lanes > kWarp ? kThreads : kWarp;
+    return Team{all, int(threadIdx.x) & (all - 1), true}.reduce(int(value)) > 0;
+  }
+
   // Returns `carry` joined with the values of the lanes before this one, and leaves it joined with
   // all of them. `join` takes the earlier value first.
   template <class V, class Join = Plus>

@@ -2,7 +2,7 @@
 //
 // A logit has a key, an integer in the same order, and a cutoff's key is found three bits at a
 // time. Each round adds up, for every value of the next digit, the classes that share the digits so
-// far. All rows take the same rounds, for all the threads of a block have to reduce together.
+// far. Rows whose threads reduce together take the same rounds, and none if no limit is on.
 #include "cuda/rows/row.cuh"
 
 namespace torchreparam::cuda {
@@ -116,6 +116,15 @@ struct Filter {
                       : Cutoff{};
   }
 
+  TR_DEVICE void keep_as_given(uint32_t* kept) const {
+    for (int64_t word = team.lane; team.live && word * kWordClasses < row.classes;
+         word += team.lanes) {
+      const int64_t left = row.classes - word * kWordClasses;
+      const uint32_t all = left < kWordClasses ? (1u << left) - 1 : ~0u;
+      kept[word] = rule.kept ? rule.kept[word] & all : all;
+    }
+  }
+
   // A row that is not `narrowed` keeps what it was given.
   TR_DEVICE void write(bool narrowed, Cutoff cutoff, uint32_t* kept) const {
     int64_t ties_before = 0;
@@ -146,21 +155,23 @@ template <class T>
 void filter_rows(const RowFilter& job) {
   const Table rows = Table::of(job.rows);
   const PerRow top_k = job.top_k, top_p = job.top_p, min_p = job.min_p;
-  const int may_count = top_k.each || top_k.value < rows.classes();
-  const int may_weigh = top_p.each || top_p.value < 1, unused = unused_bits(job.rows.dtype);
+  const int unused = unused_bits(job.rows.dtype);
   uint32_t* const kept = job.kept;
   for_each_team(rows.count, rows.lanes, [=] __device__(const Team& team, int64_t row) {
     const math::Limits limits{top_k[row], top_p[row], min_p[row]};
     const bool by_count = limits.top_k < rows.classes(), by_mass = limits.top_p < 1;
     Filter<T> filter{team, rows[row], {rows.options, row}, rows.options.scale[row], unused};
-    const bool narrowed = filter.find_largest() && (by_count || by_mass || limits.min_p > 0);
+    const bool is_on = by_count || by_mass || limits.min_p > 0;
+    uint32_t* const own = kept + row * math::words_for(rows.classes());
+    if (!team.any_in_step(is_on)) return filter.keep_as_given(own);
+    const bool narrowed = filter.find_largest() && is_on;
     math::Cutoff<T> cutoff;
-    if (may_count) {
+    if (team.any_in_step(by_count)) {
       const auto found = filter.template search<false>(
           {}, [&](double) { return math::larger(limits.top_k, 1.0); });
       if (narrowed && by_count) cutoff = found;
     }
-    if (may_weigh) {
+    if (team.any_in_step(by_mass)) {
       const auto found =
           filter.template search<true>(cutoff, [&](double all) { return limits.needed_mass(all); });
       if (narrowed && by_mass) cutoff = cutoff.stricter(found);
@@ -168,7 +179,7 @@ void filter_rows(const RowFilter& job) {
     if (narrowed && limits.min_p > 0) {
       cutoff = cutoff.stricter(math::Cutoff<T>::within(limits.min_p, filter.largest, filter.scale));
     }
-    filter.write(narrowed, cutoff, kept + row * math::words_for(rows.classes()));
+    filter.write(narrowed, cutoff, own);
   });
 }
 

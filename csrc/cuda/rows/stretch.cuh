@@ -72,6 +72,13 @@ TR_DEVICE Mass weigh_stretch(const Row& row, Rule<float, Form> rule, int64_t par
   float low = 0;
 #pragma unroll 1
   for (int done = 0; done < stretch.vectors; done += Own::kLoads * kWarp) {
+    // The bits come first, into one word. Beside the vectors, their loads would spill.
+    uint32_t kept = 0;
+    if (rule.kept) {
+#pragma unroll 4
+      for (int i = 0; i < Own::kLoads; ++i)
+        kept |= stretch.bits(rule, done + i * kWarp) % (1 << Own::kCount) << i * Own::kCount;
+    }
     typename Own::Values loaded[Own::kLoads];
 #pragma unroll
     for (int i = 0; i < Own::kLoads; ++i) {
@@ -85,7 +92,7 @@ TR_DEVICE Mass weigh_stretch(const Row& row, Rule<float, Form> rule, int64_t par
     if (rule.kept) {
 #pragma unroll
       for (int i = 0; i < Own::kLoads; ++i) {
-        rule.fill_unless(stretch.bits(rule, done + i * kWarp), kMasked, loaded[i]);
+        rule.fill_unless(kept >> i * Own::kCount, kMasked, loaded[i]);
       }
     }
     float high = tally.reference;
