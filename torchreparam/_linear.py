@@ -9,12 +9,12 @@ from torch import Tensor
 
 from torchreparam._frame.arguments import FLOATS, broadcasts_to, check_same_device
 from torchreparam._frame.row_options import inverse, read_temperature
+from torchreparam._frame.row_values import as_index, where_ignored
 from torchreparam._ops.engine.devices import widest_dtype
 from torchreparam._ops.engine.shards import beside
 from torchreparam._ops.rows import linear
 from torchreparam._ops.rows.categorical import checked_classes
 from torchreparam._ops.rows.row import Rows
-from torchreparam.distributions._categorical import as_index, where_ignored
 
 
 class Scores(NamedTuple):

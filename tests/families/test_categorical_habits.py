@@ -193,8 +193,8 @@ def test_a_pickle_holds_the_arguments_and_what_was_added():
 def test_a_saved_pickle_loads_and_a_later_format_is_refused():
     dist = pickle.loads((FIXTURES / "categorical_format_1.pickle").read_bytes())
     assert dist.probs.tolist() == [[0.25, 0.75]] * 2
-    with pytest.raises(ValueError, match="format 2"):
-        dist.__setstate__({**dist.__getstate__(), "format": 2})
+    with pytest.raises(ValueError, match="format 3"):
+        dist.__setstate__({**dist.__getstate__(), "format": 3})
 
 
 def test_torch_func_gets_the_same_gradients():

@@ -170,7 +170,7 @@ def test_a_row_with_nothing_left_is_an_error_unless_it_is_ignored(classes, filte
     found = policy.log_prob_and_entropy(tensor([1, -100]), ignore_index=-100)
     assert not torch.stack(found).any()
     assert not torch.autograd.grad(sum(found).sum(), logits)[0].any()
-    for call in policy.entropy, lambda: policy.log_prob(tensor(1)):
+    for call in policy.entropy, lambda: policy.log_prob(tensor(1)), lambda: policy.mode:
         with pytest.raises(ValueError, match="mask or among"):
             call()
     with pytest.raises(RuntimeError, match="no mass"):
@@ -263,6 +263,52 @@ def test_options_are_read_once():
     assert before == policy.log_prob(tensor(0))
     slope = 0.5 / (1 + math.exp(-1))
     assert_close(torch.autograd.grad(before, logits)[0], tensor([slope, -slope, 0]))
+
+
+@pytest.mark.parametrize(
+    ("given", "stepped", "options"),
+    [
+        ("logits", "logits", {"top_k": 2}),
+        ("logits", "logits", {"dtype": torch.float64}),
+        ("probs", "probs", {"dtype": torch.float64}),
+        ("probs", "probs", {"top_k": 2}),
+        ("logits", "temperature", {}),
+    ],
+)
+def test_a_step_of_what_an_option_copied_is_refused(given, stepped, options):
+    learned = {given: tensor([1.0, 2, 3]), "temperature": tensor(2.0)}
+    learned = {name: learned[name].requires_grad_() for name in (given, stepped)}
+    policy = tr.Categorical(**learned, **options)
+    wider = policy.expand((2,))
+    policy.log_prob(tensor(1)).backward()
+    torch.optim.SGD([learned[stepped]], 0.1).step()
+    for call in lambda: policy.log_prob(tensor(1)), policy.sample, wider.entropy:
+        with pytest.raises(RuntimeError, match=f"the {stepped} that .* build it again"):
+            call()
+
+
+def test_a_module_takes_ignore_index():
+    policy = tr.nn.Categorical(logits=torch.zeros(2, 4))
+    assert_close(policy.log_prob(tensor([1, -100]), ignore_index=-100), tensor([-math.log(4), 0]))
+
+
+@pytest.mark.parametrize(
+    ("options", "ranked", "kept"),
+    [
+        ({"top_k": [2, 10**6, 3]}, 3, [2, 70, 3]),
+        ({"top_k": [2, 4, 3], "top_p": [0.5, 0.5, 1]}, 4, [1, 2, 3]),
+        ({"temperature": [0.0, 1, 2]}, 1, [1, 70, 70]),
+        ({"temperature": [0.0, 1, 2], "top_k": 5}, 5, [1, 5, 5]),
+    ],
+)
+def test_plain_torch_ranks_no_more_than_a_row_needs(options, ranked, kept, monkeypatch):
+    options = {name: tensor(x) if isinstance(x, list) else x for name, x in options.items()}
+    asked, topk = [], torch.Tensor.topk
+    monkeypatch.setattr(torch.Tensor, "topk", lambda x, k: asked.append(k) or topk(x, k))
+    with tr.use_backend("torch"):
+        policy = tr.Categorical(logits=torch.zeros(3, 70), **options)
+    assert (policy.kept_classes() >= 0).sum(-1).tolist() == kept
+    assert asked == [ranked if "temperature" in options or torch.zeros(()).is_cpu else 70]
 
 
 def test_an_assigned_or_edited_attribute_is_not_tempered_again():

@@ -86,7 +86,9 @@ def test_checkpointing(program, x, reentrant):
     assert_close(results(checkpointed, program, x), results(program, program, x))
 
 
-def test_autocast_leaves_float32_alone(program, x):
+def test_autocast_leaves_float32_alone(program, x, request):
+    if "last_layer" in request.node.name:
+        pytest.skip("its matrix products follow autocast, which test_linear.py checks")
     program, x = program.float(), x.detach().float().requires_grad_()
     found = results(torch.autocast("cpu")(program), program, x)
     assert_close(found, results(program, program, x))

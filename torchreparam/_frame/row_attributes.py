@@ -60,6 +60,8 @@ class RowAttributes:
     _batch_shape: torch.Size
     _public = False
     _version_held: int | None = None
+    # What an option copied and a gradient goes back to: its name, the tensor and its version.
+    _origins: tuple[tuple[str, Tensor, int | None], ...] = ()
     _readings: tuple[Reading, ...] = ()
     _built_by_compiler = False
     # The attribute was deleted, so that a subclass which is an `nn.Module` could register its own.
@@ -71,7 +73,7 @@ class RowAttributes:
     _bypassed: set[str] = set()
 
     _STATE = (
-        *("_rows", "_public", "_version_held", "_readings"),
+        *("_rows", "_public", "_version_held", "_origins", "_readings"),
         *("_built_by_compiler", "_outlived", "_bypassed", "_num_events"),
     )
 
@@ -83,7 +85,16 @@ class RowAttributes:
         self._rows, self._public, self._readings, self._outlived = rows, public, (), False
         self._built_by_compiler = is_blind = is_dynamo_compiling()
         self._version_held = None if public or is_blind else version_of(rows.tensor)
-        self._num_events, self._bypassed = rows.tensor.shape[-1], set()
+        self._num_events, self._bypassed, self._origins = rows.tensor.shape[-1], set(), ()
+
+    def _watch(self, given: dict[str, Any]) -> None:
+        """After a step of one of these, the rows would give it the gradient at its old value."""
+        if torch.is_grad_enabled() and not is_dynamo_compiling():
+            self._origins = tuple(
+                (name, each, version_of(each))
+                for name, each in given.items()
+                if isinstance(each, Tensor) and each.requires_grad and each is not self._rows.tensor
+            )
 
     def _bypass(self, uses_probs: bool) -> None:
         """Notes the call of a method that in torch would use `logits`, and perhaps `probs`."""
@@ -101,10 +112,10 @@ class RowAttributes:
         # A checkpoint's rerun must compute from what its first run did.
         is_late_rerun = self._outlived and not is_dynamo_compiling() and is_in_backward()
         if is_late_rerun or _was_edited(self._rows.tensor, self._version_held):
-            raise RuntimeError(
-                f"the {self._rows.name} that this distribution was built from have been modified "
-                "by an inplace operation: build it again, or give it a clone"
-            )
+            raise _modified(self._rows.name)
+        for name, origin, version in self._origins:
+            if _was_edited(origin, version):
+                raise _modified(name)
         rows = self._rows
         for is_own_form in (True, False) if self._readings else ():
             for reading in self._readings:
@@ -187,6 +198,13 @@ def row_attribute(as_logits: bool) -> Any:
         self._given_up = True
 
     return property(lambda self: self._read(as_logits), assign, give_up)
+
+
+def _modified(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"the {name} that this distribution was built from {'have' if name[-1] == 's' else 'has'} "
+        "been modified by an inplace operation: build it again, or give it a clone"
+    )
 
 
 def _normalized(rows: Rows, as_logits: bool, shape: torch.Size) -> Tensor:

@@ -30,19 +30,21 @@ def with_options(
     temperature: Any,
     mask: Any,
     among: Any,
-    limits: kept.Limits,
+    filters: tuple[Any, Any, Any],
     dtype: Any,
 ) -> Rows:
-    """Every option is read now, so a later edit of its tensor changes nothing."""
+    """Every option is read now. `filters` are `top_k`, `top_p` and `min_p`."""
     if dtype is not None and dtype not in FLOATS:
         raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
     temperature, is_greedy = read_temperature(temperature, rows, validates)
     top_k, top_p, min_p = (
         None if each is None else _per_row(name, each, rows, validates)
-        for name, each in zip(kept.Limits._fields, limits, strict=True)
+        for name, each in zip(("top_k", "top_p", "min_p"), filters, strict=True)
     )
+    largest_k = math.inf
     if isinstance(is_greedy, Tensor):
         others = math.inf if top_k is None else top_k
+        largest_k = math.inf if isinstance(top_k, Tensor) else top_k or 1.0
         top_k = torch.where(is_greedy, 1.0, torch.zeros_like(is_greedy, dtype=rows.widest) + others)
     elif is_greedy:
         top_k = 1.0
@@ -62,7 +64,7 @@ def with_options(
         rows = kept.within(rows, _mask(mask, rows), _among(among, rows, validates))
     if is_tempered:
         rows = rows._replace(scale=inverse(temperature, torch.finfo(rows.working)))
-    return kept.filtered(rows, limits) if is_filtered else rows
+    return kept.filtered(rows, limits, largest_k) if is_filtered else rows
 
 
 def read_temperature(
@@ -131,7 +133,7 @@ def _mask(mask: Any, rows: Rows) -> Tensor | None:
     if not (isinstance(mask, Tensor) and mask.dtype == torch.bool):
         found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
         raise TypeError(f"mask must be a Tensor of bools, True where allowed, not {found}")
-    _check_fits("mask", mask, mask.shape, rows.tensor.shape, "that of the classes' rows", rows)
+    _check_fits("mask", mask, mask.shape, rows.tensor.shape, f"the shape of {rows.name}", rows)
     return mask.to(rows.tensor.device).expand(*mask.shape[:-1], rows.tensor.shape[-1])
 
 
@@ -147,7 +149,8 @@ def _among(among: Any, rows: Rows, validates: bool) -> Tensor | None:
     _check_fits("among", among, among.shape[:-1], rows.tensor.shape[:-1], "the batch shape", rows)
     among = among.long()
     is_inside = (among >= -1) & (among < rows.tensor.shape[-1])
-    _check_values(is_inside, "among must hold class indices, or -1 as padding", validates)
+    message = f"among must hold indices of the last dimension of {rows.name}, or -1 as padding"
+    _check_values(is_inside, message, validates)
     return among
 
 

@@ -1,13 +1,11 @@
 """The Categorical distribution, and its KL."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import is_tensor_like
 
 from torchreparam._frame import pickling
 from torchreparam._frame.arguments import EMPTY, as_rows, as_shape, check_same_device, common_shape
@@ -18,6 +16,7 @@ from torchreparam._frame.lacking import Lacking
 from torchreparam._frame.protocol import blank, draw_then_score
 from torchreparam._frame.row_attributes import RowAttributes, row_attribute
 from torchreparam._frame.row_options import with_options
+from torchreparam._frame.row_values import as_index, where_ignored
 from torchreparam._frame.sampling import DrawRequest
 from torchreparam._ops.engine.shards import beside
 from torchreparam._ops.engine.validate import holds
@@ -52,6 +51,7 @@ class Categorical(
     """
 
     logits, probs = row_attribute(True), row_attribute(False)
+    _may_be_empty = True  # whether a row of the kept set can be; no filter empties one
 
     def __init__(
         self,
@@ -78,10 +78,11 @@ class Categorical(
             validates = self._validate_args if validate_args is None else validate_args
             if validates and not rows.is_logits:  # while they are still weights
                 self._validate_parameters()
-            limits = kept.Limits(top_k, top_p, min_p)
-            self._hold(
-                with_options(rows, validates, temperature, mask, among, limits, dtype), False
-            )
+            limits = top_k, top_p, min_p
+            made = with_options(rows, validates, temperature, mask, among, limits, dtype)
+            self._hold(made, public=False)
+            self._watch({rows.name: rows.tensor, "temperature": temperature})
+            self._may_be_empty = is_masked
         if self._own_parameters:
             for name in self._names:
                 self.__dict__.pop(name, None)  # where a subclass's lazy property left it
@@ -99,10 +100,13 @@ class Categorical(
 
     @property
     def mode(self) -> Tensor:
-        return filled_to(self._batch_shape, kept.likeliest(self._held()))
+        rows = self._held()
+        if self._refuses_empty_rows():
+            self._unless_empty(ops.score(rows.detach(), ops.ENTROPY, None)[0])
+        return filled_to(self._batch_shape, kept.likeliest(rows))
 
     def kept_classes(self) -> Tensor:
-        """The classes that can be drawn, from the likeliest, in int64 of shape `(*batch, K)`.
+        """The classes that are not masked, from the likeliest, in int64 of shape `(*batch, K)`.
 
         K is the most in any row, and -1 pads. Given as `among`, they score over the same set.
         """
@@ -114,6 +118,7 @@ class Categorical(
         rows = self._stored()
         wide = rows.tensor.expand(self.param_shape).expand(*batch_shape, self._num_events)
         new._hold(rows.over(wide if self._public else held_rows(rows.tensor)), self._public)
+        new._origins = self._origins
         for name in ("logits", "probs"):
             if name in self.__dict__:  # a subclass's lazy property
                 setattr(new, name, self.__dict__[name].expand(wide.shape))
@@ -159,7 +164,7 @@ class Categorical(
         return log_prob, entropy
 
     def __getstate__(self) -> dict[str, Any]:
-        own, saved = (*self._STATE, "_event_shape"), self._saved_rows()
+        own, saved = (*self._STATE, "_event_shape", "_may_be_empty"), self._saved_rows()
         return pickling.state_of(self, saved, own, 2 if "options" in saved else 1)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -209,9 +214,12 @@ class Categorical(
         is_logits = "logits" in self._own_parameters
         return Rows(self.logits if is_logits else self.probs, is_logits)
 
+    def _refuses_empty_rows(self) -> bool:
+        return self._validate_args and self._rows.kept is not None and self._may_be_empty
+
     def _unless_empty(self, result: Tensor) -> Tensor:
         """A row with nothing left may be padding, so validation refuses it only when it counts."""
-        if self._validate_args and self._rows.kept is not None:
+        if self._refuses_empty_rows():
             message = "mask or among leaves no class in a row whose result is asked for"
             if not holds(result == result, message):
                 raise ValueError(message)
@@ -277,16 +285,6 @@ def _ignoring(
     ]
 
 
-def where_ignored(value: Tensor, ignore_index: int) -> Tensor:
-    if not isinstance(ignore_index, int):
-        try:
-            ignore_index = operator.index(ignore_index)
-        except TypeError:
-            raise TypeError(f"ignore_index must be an integer, not {ignore_index!r}") from None
-    check_value(value)
-    return (value if value.is_floating_point() else value.long()) == ignore_index
-
-
 def _kl_categorical(p: _TorchCategorical, q: _TorchCategorical) -> Tensor:
     """Σ p(k) (log p(k) - log q(k)), over the classes that are not masked in p."""
     p_rows, q_rows = _rows_of(p), _rows_of(q)
@@ -338,18 +336,3 @@ def rows_for(rows: Rows, shape: torch.Size) -> Rows:
 def filled_to(shape: torch.Size, result: Tensor) -> Tensor:
     """A result of rows that were not broadcast. It is no view, so it can be edited in place."""
     return result if result.shape == shape else result.expand(shape).clone()
-
-
-def check_value(value: Tensor) -> None:
-    if not is_tensor_like(value):
-        raise ValueError(f"value must be a Tensor, not {type(value).__name__}")
-    if value.is_complex():
-        raise TypeError(f"value must be real, not {value.dtype}")
-
-
-def as_index(value: Tensor) -> Tensor:
-    check_value(value)
-    if value.dtype == torch.int64:
-        return value
-    # What NaN becomes as an integer depends on the processor.
-    return (value.detach().nan_to_num(-1.0) if value.is_floating_point() else value).long()

@@ -19,13 +19,14 @@ from torchreparam._frame.arguments import (
 from torchreparam._frame.family import Family
 from torchreparam._frame.lacking import Lacking
 from torchreparam._frame.protocol import blank, draw_then_score
+from torchreparam._frame.row_values import check_value
 from torchreparam._frame.sampling import DrawRequest
 from torchreparam._ops.engine.devices import density_dtype
 from torchreparam._ops.engine.left_out import by_row
 from torchreparam._ops.engine.validate import holds, require
 from torchreparam._ops.rows import counts as ops
 from torchreparam._ops.rows.row import Rows
-from torchreparam.distributions._categorical import Categorical, check_value, filled_to, rows_for
+from torchreparam.distributions._categorical import Categorical, filled_to, rows_for
 
 _TorchMultinomial = torch.distributions.Multinomial
 _BAD_TOTAL = "total_count must be a whole number from 0 to 2**53"

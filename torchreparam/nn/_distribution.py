@@ -127,7 +127,9 @@ class Distribution(Sampling, Stored):
         with torch.enable_grad():
             return made_for(self, family(**arguments, **options))
 
-    def log_prob(self, value: Tensor) -> Tensor:
+    def log_prob(self, value: Tensor, **options: Any) -> Tensor:
+        if options:
+            return self._call("log_prob", value, **options)
         distribution = live(self)
         return advising(distribution, "log_prob", distribution.log_prob, value)
 

@@ -129,7 +129,8 @@ class RowTensor {
     TORCH_CHECK(!(faults & kNoSuchClass), "value must hold class indices from 0 to ",
                 rows_.classes() - 1);
     TORCH_CHECK(!draws || !(faults & kNoMass), "can't draw from a row of ", name_,
-                " that has no mass, or that holds NaN or +inf");
+                " that has no mass", rows_.options.kept ? " within mask and among" : "",
+                ", or that holds NaN or +inf");
     TORCH_CHECK(!(faults & kTooFewClasses),
                 "can't draw without replacement: num_samples is more "
                 "than the classes that are not masked in a row of ",

@@ -13,6 +13,7 @@ from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.distributed import gathered, is_distributed
 from torchreparam._ops.engine.portable import descending_order
 from torchreparam._ops.engine.saving import is_recorded
+from torchreparam._ops.engine.validate import has_values
 from torchreparam._ops.rows import registered, words
 from torchreparam._ops.rows.row import Rows
 from torchreparam._runtime._backend import ROWS
@@ -51,8 +52,11 @@ def mask_of(among: Tensor, classes: int) -> Tensor:
     return nothing.scatter(-1, places, torch.ones_like(places, dtype=torch.bool))[..., :classes]
 
 
-def filtered(rows: Rows, limits: Limits) -> Rows:
-    """A row with NaN or +inf stays as it is, so that the fault shows when the row is used."""
+def filtered(rows: Rows, limits: Limits, largest_k: float = math.inf) -> Rows:
+    """A row with NaN or +inf stays as it is, so that the fault shows when the row is used.
+
+    No finite number in a tensor of `top_k` is above `largest_k`.
+    """
     if sharded := rows.on_shards():
         return sharded.filtered(rows, limits)
     constant = rows.detach()
@@ -69,11 +73,11 @@ def filtered(rows: Rows, limits: Limits) -> Rows:
     elif registered.serves(*constant.tensors, *tensors):
         kept = registered.filter_classes(constant, filled)
     else:
-        kept = by_sorting(constant, limits)
+        kept = by_sorting(constant, limits, largest_k)
     return rows._replace(kept=kept)
 
 
-def by_sorting(rows: Rows, limits: Limits) -> Tensor:
+def by_sorting(rows: Rows, limits: Limits, largest_k: float = math.inf) -> Tensor:
     """It counts how many classes each row keeps. Only the ties of the last need their index."""
     logits, (top_k, top_p, min_p) = rows.masked(), limits
     classes, scale = logits.shape[-1], 1.0 if rows.scale is None else rows.scale
@@ -84,7 +88,7 @@ def by_sorting(rows: Rows, limits: Limits) -> Tensor:
         return (entries.to(rows.widest) - largest.to(rows.widest)) * scale
 
     if top_k is not None or top_p is not None:
-        most = classes if top_k is None or isinstance(top_k, Tensor) else min(int(top_k), classes)
+        most = _to_rank(limits, largest_k, classes)
         ranked = logits.topk(most).values
         counted = torch.ones_like(ranked, dtype=torch.bool)
         if isinstance(top_k, Tensor):
@@ -93,17 +97,35 @@ def by_sorting(rows: Rows, limits: Limits) -> Tensor:
             sums = torch.where(counted, log_weights(ranked).exp(), 0.0).cumsum(-1)
             before = torch.nn.functional.pad(sums[..., :-1], (1, 0))
             is_needed = (before <= 0) | (before < top_p * (1 - _SLACK) * sums[..., -1:])
-            counted = counted & (is_needed | (top_p >= 1))
+            if isinstance(top_p, Tensor):
+                is_needed = is_needed | (top_p >= 1)
+            counted = counted & is_needed
         count = counted.sum(-1, keepdim=True).clamp(min=1)
         last = ranked.gather(-1, count - 1)
         is_above, is_tie = logits > last, logits == last
         ties = count - is_above.sum(-1, keepdim=True)
-        kept = kept & (is_above | (is_tie & (is_tie.long().cumsum(-1) <= ties)))
+        stays = is_above | (is_tie & (is_tie.long().cumsum(-1) <= ties))
+        if isinstance(top_k, Tensor) and top_p is None:
+            stays = stays | (top_k >= classes)
+        kept = kept & stays
     if min_p is not None:
         least = (min_p + torch.zeros_like(largest, dtype=rows.widest)).log() - _SLACK
         kept = kept & (log_weights(logits) >= least)
     is_faulty = ~(largest < math.inf) & (logits != -math.inf)
     return kept | is_faulty
+
+
+def _to_rank(limits: Limits, largest_k: float, classes: int) -> int:
+    """How many of a row's likeliest are put in order. A row that keeps them all needs none."""
+    top_k = limits.top_k
+    if not isinstance(top_k, Tensor):
+        most = math.inf if top_k is None else top_k
+    elif has_values(top_k) and top_k.numel():
+        needed = top_k if limits.top_p is not None else top_k.where(top_k < classes, 1)
+        most = needed.max().item()
+    else:
+        most = largest_k if limits.top_p is None else math.inf
+    return classes if most == math.inf else min(int(most), classes)
 
 
 def likeliest(rows: Rows) -> Tensor:

@@ -14,8 +14,7 @@ from torch.nn import functional
 
 from torchreparam._ops.engine.devices import widest_dtype
 from torchreparam._ops.engine.fallback import are_untransformed, gradients_by, needs_formula
-from torchreparam._ops.engine.keyed import can_call_ops
-from torchreparam._ops.engine.library import library
+from torchreparam._ops.engine.library import can_call_ops, library
 from torchreparam._ops.rows import categorical, passes
 from torchreparam._ops.rows.kept import likeliest
 from torchreparam._ops.rows.part import Mass, Part

@@ -18,8 +18,7 @@ from torchreparam._ops.engine.fallback import (
     gradients_by,
     needs_formula,
 )
-from torchreparam._ops.engine.keyed import can_call_kernels, define_op
-from torchreparam._ops.engine.library import library
+from torchreparam._ops.engine.library import can_call_kernels, define_op, library
 from torchreparam._ops.engine.saving import savable
 from torchreparam._ops.rows import words
 from torchreparam._ops.rows.pieces import gradient_in_pieces

@@ -197,7 +197,8 @@ class Rows(NamedTuple):
 
     @property
     def why_not_drawable(self) -> str:
-        return f"can't draw from a row of {self.name} that has no mass, or that holds NaN or +inf"
+        empty = "no mass" if self.kept is None else "no mass within mask and among"
+        return f"can't draw from a row of {self.name} that has {empty}, or that holds NaN or +inf"
 
     def uniforms(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
         """In [0, 1)."""
