@@ -279,10 +279,11 @@ def _ignoring(
     is_ignored = where_ignored(value, ignore_index)
     log_prob, *entropy = score(value.masked_fill(is_ignored, 0))
     counts = beside((~is_ignored).to(log_prob.device), log_prob).expand(log_prob.shape)
-    return [
-        torch.where(counts, log_prob, 0.0),
-        *[torch.where(counts.sum_to_size(each.shape) != 0, each, 0.0) for each in entropy],
-    ]
+    found = [torch.where(counts, log_prob, 0.0)]
+    for each in entropy:
+        rows = counts if counts.shape == each.shape else counts.sum_to_size(each.shape) != 0
+        found.append(torch.where(rows, each, 0.0))
+    return found
 
 
 def _kl_categorical(p: _TorchCategorical, q: _TorchCategorical) -> Tensor:
