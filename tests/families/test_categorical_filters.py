@@ -170,6 +170,28 @@ def test_logits_of_every_size_are_ranked_exactly(dtype):
     assert as_lists(found) == [order[:count] for count in counts.tolist()]
 
 
+LONG_ROWS = {
+    "spread": lambda x: x * 3,
+    "equal": torch.zeros_like,
+    "a few ulps apart": lambda x: 2**22 + x,
+    "one far ahead": lambda x: x.index_fill(0, torch.tensor(4000), 60),
+    "mostly masked": lambda x: x.masked_fill(x < 2.5, -math.inf),
+    "the whole range": lambda x: x.tanh() * torch.finfo(torch.float32).max,
+    "on the edges of bins": lambda x: ((x * 40).round() + 0.5) * math.log(2) / 32,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("temperature", [1e-30, 0.01, 1.0, 1e30])
+@pytest.mark.parametrize("kind", LONG_ROWS)
+def test_top_p_of_a_long_row_is_exact_at_any_spread(kind, temperature, dtype):
+    shares = torch.tensor([1e-9, 0.3001, 0.9001, 1 - 1e-6], dtype=torch.float64)
+    logits = LONG_ROWS[kind](torch.randn(4133, dtype=dtype)).expand(len(shares), -1)
+    options = {"temperature": temperature, "top_p": shares}
+    found = tr.Categorical(logits=logits, **options).kept_classes()
+    assert as_lists(found) == ranked_by_sorting(logits, options)
+
+
 @pytest.mark.cpu_only
 def test_a_search_ends_when_subnormals_count_as_zero():
     torch.set_num_threads(1)

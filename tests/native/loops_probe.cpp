@@ -266,5 +266,7 @@ int main() {
     for (const int64_t classes : {1, 3, 16, 32, 33, 64, 65, 512, 520, 1501}) {
       for (const bool is_logits : {false, true}) run_rows(dtype, is_logits, classes);
     }
+    current_case = "logits enough for a histogram";
+    run_options(Parameter(dtype, true, 2, 4100).rows);
   }
 }

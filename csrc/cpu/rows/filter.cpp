@@ -2,8 +2,9 @@
 //
 // A cutoff is found in rounds. Each takes seven of the candidates for pivots, adds up what lies
 // above every pivot in one pass, and goes on with the candidates between the two pivots where the
-// sum reaches what is needed. That leaves about an eighth, until only equal logits are left.
-#include "cpu/rows/row.h"
+// sum reaches what is needed. That leaves about an eighth, until only equal logits are left. For
+// top_p of a long row, a histogram takes the place of the first rounds.
+#include "cpu/rows/histogram.h"
 
 namespace torchreparam::cpu {
 namespace {
@@ -48,7 +49,7 @@ class Filter {
     if (by_mass) {
       const auto needed = [&](double total) { return limits.needed_mass(total); };
       cutoff =
-          cutoff.stricter(search<true>(by_count ? listed() : Source{row, highs_.data()}, needed));
+          cutoff.stricter(by_count ? search<true>(listed(), needed) : first_by_mass(row, needed));
     }
     if (limits.min_p > 0) cutoff = cutoff.stricter(Cutoff::within(limits.min_p, largest_, scale_));
     write(row, cutoff, kept);
@@ -79,6 +80,7 @@ class Filter {
       if (row.keeps_none_of(tile)) continue;
       const T* entries = row.read(tile, buffer);
       V high = splat<V>(-kInfinity<T>), other_high = high;
+      row.fetch(tile + 2);
       // From both ends, for two chains.
       for (int i = 0, j = round_up(row.size(tile), kPad) - kStep; i <= j; i += kStep, j -= kStep) {
         const V front = load<V>(entries + i), back = load<V>(entries + j);
@@ -101,6 +103,28 @@ class Filter {
     std::nth_element(spare_.begin(), kth, spare_.end(), std::greater());
     gather({row, highs_.data()}, just_below(*kth), kInfinity<T>, candidates_);
     return search<false>(listed(), needed);
+  }
+
+  template <class Needed>
+  Cutoff first_by_mass(const Logits& row, Needed needed_of) {
+    if (!Histogram::suits(row.classes())) return search<true>({row, highs_.data()}, needed_of);
+    Histogram histogram(largest_, scale_);
+    alignas(64) T buffer[kTile];
+    for (int64_t tile = 0; tile < row.tiles(); ++tile) {
+      if (histogram.leaves_out(highs_[tile])) continue;
+      histogram.add(row.read(tile, buffer), round_up(row.size(tile), kPad));
+    }
+    const Histogram::Boundary found = histogram.boundary(needed_of);
+    // The neighbours' middles are beyond the bin, or else round to a logit at its end.
+    const auto beside = [&](int step) {
+      return T(std::clamp<double>(histogram.middle(found.bin + step),
+                                  math::Logits::kLeastReference<T>, largest_));
+    };
+    gather({row, highs_.data()}, just_below(beside(1)), beside(-1), candidates_);
+    const auto is_outside = [&](T entry) { return histogram.bin_of(entry) != found.bin; };
+    candidates_.erase(std::remove_if(candidates_.begin(), candidates_.end(), is_outside),
+                      candidates_.end());
+    return search<true>(listed(), [&](double) { return found.needed; });
   }
 
   // The fewest classes in rank order whose mass, or else whose count, is needed_of(that of all).

@@ -122,6 +122,13 @@ class Row {
     return buffer;
   }
 
+  // Asks for a tile ahead of time, if the row has it whole. GCC would drop a call to this.
+  TR_INLINE void fetch(int64_t tile) const {
+    if (stride_ != 1 || tile + 1 >= tiles()) return;
+    const char* const first = advance(data_, tile * kTile, dtype_);
+    for (int i = 0; i < kTile * size_of(dtype_); i += 64) __builtin_prefetch(first + i);
+  }
+
   // Turns the gradient of a tile's scaled logits into that of the given ones.
   void finish_gradient(int64_t tile, T* gradient) const {
     if (!kept_ && scale_ == 1) return;
