@@ -86,7 +86,7 @@ class Filter {
         const V front = load<V>(entries + i), back = load<V>(entries + j);
         high = math::larger(front, high);
         other_high = math::larger(back, other_high);
-        is_nan |= (front != front) | (back != back);
+        is_nan |= front + back != front + back;
       }
       highs_[tile] = largest_lane(math::larger(high, other_high));
     }
@@ -115,9 +115,9 @@ class Filter {
       histogram.add(row.read(tile, buffer), round_up(row.size(tile), kPad));
     }
     const Histogram::Boundary found = histogram.boundary(needed_of);
-    // The neighbours' middles are beyond the bin, or else round to a logit at its end.
-    const auto beside = [&](int step) {
-      return T(std::clamp<double>(histogram.middle(found.bin + step),
+    // These are just beyond the bin, or else round to a logit at its end.
+    const auto beside = [&](int side) {
+      return T(std::clamp<double>(histogram.logit_at(found.bin + 0.51 * side),
                                   math::Logits::kLeastReference<T>, largest_));
     };
     gather({row, highs_.data()}, just_below(beside(1)), beside(-1), candidates_);
@@ -210,14 +210,14 @@ class Filter {
   // The logits above `low`, and no higher than `high`.
   static void gather(const Source& source, T low, T high, std::vector<T>& to) {
     alignas(64) T buffer[kTile], found[kTile];
+    const auto is_between = [=](V x) { return (x > low) & (x <= high); };
     to.clear();
     for (int64_t tile = 0; tile < source.row.tiles(); ++tile) {
       if (source.highs && source.highs[tile] <= low) continue;
       const T* entries = source.row.read(tile, buffer);
       T* end = found;
       for (int i = 0, size = source.row.size(tile); i < size; i += kWordClasses) {
-        uint32_t word = word_where(entries + i, size - i, [&](V x) { return x > low; }) &
-                        word_where(entries + i, size - i, [&](V x) { return x <= high; });
+        uint32_t word = word_where(entries + i, size - i, is_between);
         for (; word != 0; word &= word - 1) *end++ = entries[i + __builtin_ctz(word)];
       }
       to.insert(to.end(), found, end);
@@ -227,13 +227,14 @@ class Filter {
   void write(const Logits& row, Cutoff cutoff, uint32_t* kept) const {
     alignas(64) T buffer[kTile];
     const T least = cutoff.entry;
+    const auto is_tie = [=](V x) { return x == least; };
     std::fill_n(kept, math::words_for(row.classes()), 0);
     for (int64_t tile = 0; tile < row.tiles(); ++tile) {
       if (highs_[tile] < least) continue;
       const T* entries = row.read(tile, buffer);
       for (int i = 0, size = row.size(tile); i < size; i += kWordClasses) {
         const uint32_t above = word_where(entries + i, size - i, [&](V x) { return x > least; });
-        const uint32_t ties = word_where(entries + i, size - i, [&](V x) { return x == least; });
+        const uint32_t ties = cutoff.ties ? word_where(entries + i, size - i, is_tie) : 0;
         kept[(tile * kTile + i) / kWordClasses] = above | math::take_lowest(ties, cutoff.ties);
       }
     }
@@ -248,11 +249,16 @@ class Filter {
 template <class T>
 void filter_rows(const RowFilter& job) {
   const int64_t work = job.rows.classes() + 256;  // the rounds of a short row count too
-  share(job.rows.count, divide_up(kRowGrain, work), [&](int64_t begin, int64_t end) {
+  const int64_t rows = job.rows.count, grain = divide_up(kRowGrain, work);
+  // Rows differ in cost with their limits, so a thread takes the next ones when it is free.
+  std::atomic<int64_t> next = 0;
+  share(rows, grain, [&](int64_t, int64_t) {
     Filter<T> filter;
-    for (int64_t row = begin; row < end; ++row) {
-      pace();
-      filter.run(job, row);
+    for (int64_t begin; (begin = next.fetch_add(grain)) < rows;) {
+      for (int64_t row = begin; row < std::min(begin + grain, rows); ++row) {
+        pace();
+        filter.run(job, row);
+      }
     }
   });
 }

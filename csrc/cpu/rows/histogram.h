@@ -26,12 +26,14 @@ class Histogram {
   void add(const T* entries, int count) {
     alignas(64) double rests[kTile], bins[kTile];
     const Axis axis = axis_;  // a copy, which the stores can't alias
+#pragma GCC unroll 4
     for (int i = 0; i < count; i += kWide) {
       const Doubles log_weight = axis.log_weight(load_wide(entries + i)), bin = bin_at(log_weight);
       store(rests + i, math::fma(bin - math::kRounder<Doubles>, kWidth, log_weight));
       store(bins + i, bin);
     }
     // The series is here to keep the vector units busy while the sums are loaded and stored.
+#pragma GCC unroll 2
     for (int i = 0; i < count; i += kWide) {
       const Doubles rest = load<Doubles>(rests + i), square = rest * rest;
       const Doubles high = math::fma(rest, 1.0 / 120, 1.0 / 24),
@@ -65,8 +67,8 @@ class Histogram {
     return index_of(bin_at(axis_.log_weight(math::splat<Doubles>(entry)))[0]);
   }
 
-  // The logit in the middle of a bin.
-  double middle(int bin) const { return axis_.largest - bin * kWidth / axis_.scale; }
+  // A whole number is the middle of its bin.
+  double logit_at(double bin) const { return axis_.largest - bin * kWidth / axis_.scale; }
 
  private:
   static constexpr int kWide = kLanes<Doubles>, kPerOctave = 32, kBins = 64 * kPerOctave;
