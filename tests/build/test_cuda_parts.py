@@ -114,12 +114,13 @@ def test_the_report_builds_every_part_and_names_one_that_fails(builds, check, ma
         ("8.0;9.0", [(8, 0), (8, 9), (9, 0)], [(7, 5), (10, 0)]),
         ("6.1+PTX 8.6+PTX", [(8, 6), (12, 0)], [(6, 1), (8, 0)]),
         ("10.0a", [(10, 0)], [(10, 3)]),
+        ("7.0;8.0;12.0", [(8, 0)], [(7, 0), (12, 0)]),  # which this nvcc does not know
         ("Hopper", [(9, 0), (10, 0)], [(8, 9)]),
     ],
 )
 def test_the_cards_that_torchs_list_serves(monkeypatch, listed, served, not_served):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
-    targets = cards.listed_targets()
+    targets = cards.listed_targets([(6, 1), (8, 0), (8, 6), (9, 0), (10, 0)])
     found = [card for card in served + not_served if any(cards.runs_on(t, card) for t in targets)]
     assert found == served
 
@@ -142,6 +143,7 @@ def test_kernels_built_ahead_need_no_toolkit_and_leave_the_package_alone(builds,
     [
         ("TORCH_CUDA_ARCH_LIST", "", ""),
         ("TORCH_CUDA_ARCH_LIST", "6.0", "7.0 or later"),
+        ("TORCH_CUDA_ARCH_LIST", "7.0", "that nvcc builds for"),
         ("TORCH_CUDA_ARCH_LIST", "ninety", "ninety"),
         ("CUDA_HOME", "/nowhere", "No nvcc fits"),
     ],

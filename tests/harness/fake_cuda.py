@@ -10,7 +10,9 @@ def fake_nvcc(folder, version, home=None):
     (folder / "bin").mkdir(parents=True)
     program = folder / "bin" / "nvcc"
     program.write_text(
-        f"#!/bin/sh\necho 'Cuda compilation tools, V{version}'\n"
+        "#!/bin/sh\n"
+        '[ "$1" = --list-gpu-arch ] && exec echo compute_75 compute_80 compute_90 compute_100\n'
+        f"echo 'Cuda compilation tools, V{version}'\n"
         f"echo '#$ _HERE_={(home or folder) / 'bin'}' >&2\n"
     )
     program.chmod(0o755)

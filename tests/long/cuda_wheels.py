@@ -72,7 +72,7 @@ def test_kernels_that_were_built_ahead_of_time_load_with_no_compiler(environment
         "--no-build-isolation",
         copy_project(tmp_path / "project"),
         TORCHREPARAM_BACKEND="native",
-        TORCH_CUDA_ARCH_LIST="6.0;9.0",
+        TORCH_CUDA_ARCH_LIST="6.0;7.0;9.0",
     )
     environment.pip("uninstall", "--yes", "nvidia-cuda-nvcc")
     empty = str(tmp_path / "empty")

@@ -18,8 +18,8 @@ def prebuild() -> None:
     if torch.version.cuda is None or not os.environ.get("TORCH_CUDA_ARCH_LIST"):
         return
     try:
-        find_toolkit(torch.version.cuda)
-        targets = cards.listed_targets()
+        home, _ = find_toolkit(torch.version.cuda)
+        targets = cards.listed_targets(cards.known_to(home))
     except BuildError as error:  # Images set that variable for other packages too.
         say(f"the GPU's kernels are left for first use. {error}")
         return

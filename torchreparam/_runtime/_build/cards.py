@@ -1,7 +1,9 @@
 """Which cards a build is for. A target is an nvcc flag that names one kind of code."""
 
 import re
-from collections.abc import Iterable
+import subprocess
+from collections.abc import Collection, Iterable
+from pathlib import Path
 
 import torch
 
@@ -27,15 +29,24 @@ def targets_for(capabilities: Iterable[Capability]) -> list[str]:
     return [f"-gencode=arch=compute_{a}{b},code=sm_{a}{b}" for a, b in cards]
 
 
-def listed_targets() -> list[str]:
-    """Those of TORCH_CUDA_ARCH_LIST, but for cards that are too old."""
+def known_to(toolkit: Path) -> list[Capability]:
+    """What its nvcc builds for. Each release adds cards, and some drop the oldest."""
+    told = subprocess.check_output([toolkit / "bin" / "nvcc", "--list-gpu-arch"], text=True)
+    return [divmod(int(number), 10) for number in re.findall(r"compute_(\d+)", told)]
+
+
+def listed_targets(known: Collection[Capability]) -> list[str]:
+    """Those of TORCH_CUDA_ARCH_LIST, but for cards that are too old, or not `known`."""
     try:
         listed = _torch_private.listed_cuda_targets()
     except (ValueError, IndexError) as error:  # the latter for "native" with no card
         raise BuildError(f"torch finds no cards in TORCH_CUDA_ARCH_LIST: {error}.") from error
-    if targets := [each for each in listed if _read(each)[1] >= _OLDEST]:
+    usable = [card for card in known if card >= _OLDEST]
+    if targets := [each for each in listed if _read(each)[1] in usable]:
         return targets
-    raise BuildError("TORCH_CUDA_ARCH_LIST has no compute capability of 7.0 or later.")
+    raise BuildError(
+        "TORCH_CUDA_ARCH_LIST has no compute capability of 7.0 or later that nvcc builds for."
+    )
 
 
 def runs_on(target: str, card: Capability) -> bool:
