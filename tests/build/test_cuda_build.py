@@ -190,6 +190,15 @@ def test_a_check_that_does_not_finish_gives_no_verdict(check, ending):
     require_pass(check.library)
 
 
+def test_a_check_that_hangs_is_waited_for_once(check, monkeypatch):
+    monkeypatch.setattr(verdict, "_SECONDS", 0.2)
+    check.ending = "import time; time.sleep(60)"
+    for _ in range(2):
+        with pytest.raises(_build.BuildError, match=r"failed their self-check.*did not end"):
+            require_pass(check.library, {"some card": ["cuda:0", "cuda:1"]})
+    assert check.devices == ["cuda:0"]
+
+
 def test_the_check_finds_the_package_in_a_folder_with_a_colon(monkeypatch, tmp_path):
     (package := tmp_path / "a:b" / "torchreparam").mkdir(parents=True)
     (package / "__init__.py").touch()

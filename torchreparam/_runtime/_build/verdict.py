@@ -115,6 +115,6 @@ def _run(subject: Subject, device: str) -> tuple[int, str]:
             errors="replace",
             timeout=_SECONDS,
         )
-    except subprocess.TimeoutExpired:
-        return 1, f"It did not end in {_SECONDS} seconds."
+    except subprocess.TimeoutExpired:  # With no verdict, every process would wait as long again.
+        return WRONG, f"It did not end in {_SECONDS} seconds."
     return done.returncode, done.stdout.strip() or f"It ended with status {done.returncode}."
