@@ -108,7 +108,8 @@ class Stages:
         job = self.pytest(name, *arguments, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
         if self.rehearse:
             return job
-        sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
+        in_toolkit = f"{os.environ.get('CUDA_HOME') or '/usr/local/cuda'}/bin/compute-sanitizer"
+        sanitizer = shutil.which("compute-sanitizer") or in_toolkit
         options = ["--tool", tool, "--error-exitcode", "1"]
         # initcheck has to see the writes of torch's kernels too.
         options += [] if tool == "initcheck" else ["--kernel-name", "kns=torchreparam"]
