@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchreparam._frame.arguments import FLOATS, broadcasts_to, check_same_device
+from torchreparam._frame.arguments import FLOATS, broadcasts_to, check_same_device, moved
 from torchreparam._frame.row_options import inverse, read_temperature
 from torchreparam._frame.row_values import as_index, where_ignored
 from torchreparam._ops.engine.devices import widest_dtype
@@ -53,9 +53,9 @@ def linear_log_prob_and_entropy(
             f"{tuple(batch)}"
         )
     check_same_device(value=index, hidden=hidden)
-    index = index.to(hidden.device).expand(batch)
+    index = moved(index, hidden.device).expand(batch)
     if ignore_index is not None:
-        counts = ~where_ignored(value, ignore_index).to(hidden.device).expand(batch)
+        counts = ~moved(where_ignored(value, ignore_index), hidden.device).expand(batch)
         index = torch.where(counts, index, 0)
         counts = beside(counts, hidden)
     index, dtype = checked_classes(index, weight.shape[0]), _dtype_of_products(hidden, weight, bias)

@@ -36,6 +36,14 @@ STEPS = {
     "many draws": lambda x: tr.Categorical(x.exp()).sample_and_log_prob((50,))[1],
     "multinomial": lambda x: tr.multinomial(logits=x, num_samples=3).log_prob,
     "counts": lambda x: tr.Multinomial(20, logits=x).sample_and_log_prob()[1],
+    "host count": lambda x: tr.Multinomial(torch.tensor(20), logits=x).sample_and_log_prob()[1],
+    "host class": lambda x: tr.Categorical(
+        logits=tr.normal(x, 1.0), mask=torch.tensor(True)
+    ).log_prob(torch.tensor(3), ignore_index=-100),
+    "host token": lambda x: tr.linear_log_prob_and_entropy(tr.normal(x, 1), x, torch.tensor(3))[0],
+    "filters": lambda x: tr.Categorical(
+        logits=x, temperature=0.7, mask=x > -1, top_k=20, top_p=0.9, min_p=0.01
+    ).sample_and_log_prob()[1],
     "categorical kl": lambda x: tr.kl_divergence(
         tr.Categorical(logits=tr.normal(x, 1.0)), tr.Categorical(logits=x[0])
     ),

@@ -76,6 +76,13 @@ def check_same_device(**tensors: Tensor) -> None:
         raise RuntimeError(f"expected all tensors to be on the same device, but {listed}")
 
 
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """A 0-dim CPU tensor is passed by value, since a copy would wait and can't be captured."""
+    if tensor.dim() or not tensor.is_cpu or device.type == "cpu":
+        return tensor.to(device)
+    return torch.ones((), dtype=tensor.dtype, device=device) * tensor
+
+
 def floating(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """The tensor itself if the ops take its dtype, else a copy fit for a result in `dtype`."""
     if tensor.dtype in FLOATS:

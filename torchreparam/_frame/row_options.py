@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchreparam._frame.arguments import FLOATS, broadcasts_to, check_same_device
+from torchreparam._frame.arguments import FLOATS, broadcasts_to, check_same_device, moved
 from torchreparam._ops.engine.left_out import by_row
 from torchreparam._ops.engine.shards import beside
 from torchreparam._ops.engine.validate import has_values, holds, require
@@ -134,7 +134,7 @@ def _mask(mask: Any, rows: Rows) -> Tensor | None:
         found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
         raise TypeError(f"mask must be a Tensor of bools, True where allowed, not {found}")
     _check_fits("mask", mask, mask.shape, rows.tensor.shape, f"the shape of {rows.name}", rows)
-    return mask.to(rows.tensor.device).expand(*mask.shape[:-1], rows.tensor.shape[-1])
+    return moved(mask, rows.tensor.device).expand(*mask.shape[:-1], rows.tensor.shape[-1])
 
 
 def _among(among: Any, rows: Rows, validates: bool) -> Tensor | None:

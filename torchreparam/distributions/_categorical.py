@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from torchreparam._frame import pickling
-from torchreparam._frame.arguments import EMPTY, as_rows, as_shape, check_same_device, common_shape
+from torchreparam._frame.arguments import (
+    EMPTY,
+    as_rows,
+    as_shape,
+    check_same_device,
+    common_shape,
+    moved,
+)
 from torchreparam._frame.family import Family
 from torchreparam._frame.holding import held_rows
 from torchreparam._frame.kl import register
@@ -253,7 +260,7 @@ class Categorical(
         index, batch = as_index(value), rows.tensor.shape[:-1]
         if not (index.is_cpu and rows.tensor.is_cpu):
             check_same_device(**{"value": index, rows.name: rows.tensor})
-            index = index.to(rows.tensor.device)
+            index = moved(index, rows.tensor.device)
         if index.shape != self._batch_shape:
             index = index.expand(common_shape(value=index.shape, batch=self._batch_shape))
         if index.shape[index.dim() - len(batch) :] == batch:
@@ -278,7 +285,7 @@ def _ignoring(
         return score(value)
     is_ignored = where_ignored(value, ignore_index)
     log_prob, *entropy = score(value.masked_fill(is_ignored, 0))
-    counts = beside((~is_ignored).to(log_prob.device), log_prob).expand(log_prob.shape)
+    counts = beside(moved(~is_ignored, log_prob.device), log_prob).expand(log_prob.shape)
     found = [torch.where(counts, log_prob, 0.0)]
     for each in entropy:
         rows = counts if counts.shape == each.shape else counts.sum_to_size(each.shape) != 0

@@ -14,6 +14,7 @@ from torchreparam._frame.arguments import (
     as_shape,
     check_same_device,
     common_shape,
+    moved,
     result_dtype,
 )
 from torchreparam._frame.family import Family
@@ -116,7 +117,7 @@ class Multinomial(Family, _TorchMultinomial, Lacking, parameters=("logits", "pro
             raise RuntimeError(f"value has {shape[-1]} counts in a row, but there is 1 class")
         counted = value.dtype if value.is_floating_point() else torch.get_default_dtype()
         dtype = result_dtype((rows.tensor.dtype, True), (counted, value.dim() > 0))
-        counts = value.to(rows.tensor.device).expand(shape)
+        counts = moved(value, rows.tensor.device).expand(shape)
         return ops.log_prob(rows_for(rows, shape[:-1]), counts).to(density_dtype(dtype, counts))
 
     def entropy(self) -> Tensor:
@@ -173,7 +174,7 @@ class Multinomial(Family, _TorchMultinomial, Lacking, parameters=("logits", "pro
         total, device = self.total_count, self._categorical._rows.tensor.device
         if isinstance(total, Tensor):
             require(_is_count(total), _BAD_TOTAL)
-            return total.detach().to(device, torch.int64)
+            return moved(total.detach().long(), device)
         if not _is_count(total):
             raise RuntimeError(f"{_BAD_TOTAL}, but got {total}")
         return torch.full((), total, dtype=torch.int64, device=device)
