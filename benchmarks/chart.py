@@ -15,12 +15,14 @@ LABELS = {
     "squashed": "tanh policy, 4096 × 17",
     "categorical": "Categorical policy, 4096 × 18",
     "vocabulary": "Categorical, 64 × 128,256",
+    "token_scores": "bfloat16 token scores, 256 × 128,256",
+    "nucleus": "top-p draw, no backward, 16 × 128,256",
     "small_step": "reverse KL on 1,000 draws",
     "many": "log-likelihood under 200 Normals",
 }
 # The peers whose fastest makes a bar, its legend and its colour.
 SERIES = (
-    (("eager",), "than torch.distributions", "#2b6cb0"),
+    (("eager",), "than eager torch", "#2b6cb0"),
     (("compile", "jax"), "than the faster of torch.compile and jax.jit", "#dd8a2e"),
 )
 
@@ -68,7 +70,7 @@ def draw(report: dict[str, Any]) -> str:
                 parts.append(_text(end + 4, y + BAR - 2, f"{ratio:.1f}×", 'font-size="11"'))
             y += BAR
     setup = report["setup"]
-    note = f"{setup['machine']}; float32, {setup['threads']} threads, torch {setup['torch']}"
+    note = f"{setup['machine']}; {setup['threads']} threads, torch {setup['torch']}"
     parts.append(_text(12, bottom + 36, f"{note}. The axis is logarithmic.", 'font-size="11"'))
     start_tag = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{bottom + 46}" '
