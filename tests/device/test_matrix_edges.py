@@ -36,7 +36,7 @@ def test_matrices(row, dtype, shape):
     check(row, "scale", (), list(halves))
 
 
-@pytest.mark.parametrize("dtypes", itertools.permutations(SINGLE, 2), ids=str)
+@pytest.mark.parametrize("dtypes", [*itertools.permutations(SINGLE, 2)], ids=str)
 def test_operands_of_two_dtypes(dtypes):
     for row, shape in itertools.product([LIGHT, BY_NAME["normal_log_prob"]], [(130, 24), (136, 9)]):
         described = zip(row.kinds, itertools.cycle(dtypes))

@@ -301,11 +301,17 @@ def test_a_module_takes_ignore_index():
         ({"temperature": [0.0, 1, 2], "top_k": 5}, 5, [1, 5, 5]),
     ],
 )
-def test_plain_torch_ranks_no_more_than_a_row_needs(options, ranked, kept, monkeypatch):
+def test_plain_torch_ranks_no_more_than_a_row_needs(options, ranked, kept):
     options = {name: tensor(x) if isinstance(x, list) else x for name, x in options.items()}
-    asked, topk = [], torch.Tensor.topk
-    monkeypatch.setattr(torch.Tensor, "topk", lambda x, k: asked.append(k) or topk(x, k))
-    with tr.use_backend("torch"):
+    asked = []
+
+    class Ranking(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            if function is torch.Tensor.topk:
+                asked.append(arguments[1])
+            return function(*arguments, **(keywords or {}))
+
+    with tr.use_backend("torch"), Ranking():
         policy = tr.Categorical(logits=torch.zeros(3, 70), **options)
     assert (policy.kept_classes() >= 0).sum(-1).tolist() == kept
     assert asked == [ranked if "temperature" in options or torch.zeros(()).is_cpu else 70]
