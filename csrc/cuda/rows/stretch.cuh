@@ -128,7 +128,11 @@ TR_DEVICE void map_stretch(const Stretch<kType>& stretch, const Row& from, Rule<
   constexpr int kLoads = 4;
   const char* const source = stretch.start(from);
   char* const target = stretch.start(to);
-  const float edge = stretch.has_edge() ? read<float>(from.data, kType, stretch.edge()) : 0;
+  // The edge is finished first. Held through the loop, it would spill on sm_80.
+  if (stretch.has_edge()) {
+    const float edge = read<float>(from.data, kType, stretch.edge());
+    write(to.data, kType, stretch.edge(), rule.finished(function(edge), stretch.edge()));
+  }
   const bool is_aligned = reinterpret_cast<uintptr_t>(source) % kVectorBytes == 0;
 #pragma unroll 1
   for (int done = 0; done < stretch.vectors; done += kLoads * kWarp) {
@@ -154,8 +158,6 @@ TR_DEVICE void map_stretch(const Stretch<kType>& stretch, const Row& from, Rule<
       store(target + vector * kVectorBytes, kType, loaded[i]);
     }
   }
-  if (stretch.has_edge())
-    write(to.data, kType, stretch.edge(), rule.finished(function(edge), stretch.edge()));
 }
 
 }  // namespace torchreparam::cuda
