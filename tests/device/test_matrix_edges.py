@@ -20,8 +20,14 @@ LIGHT, HEAVY = (
 
 @pytest.mark.parametrize(
     ("row", "dtype"),
-    [(LIGHT, torch.float32), (LIGHT, torch.bfloat16), (HEAVY, torch.float16)],
-    ids=["float32", "bfloat16", "heavy float16"],
+    [
+        (LIGHT, torch.float32),
+        (LIGHT, torch.bfloat16),
+        (HEAVY, torch.float16),
+        # In the others, the barriers around the noise would make up for one that the sums lacked.
+        (BY_NAME["summed_normal_log_prob"], torch.float32),
+    ],
+    ids=["float32", "bfloat16", "heavy float16", "no noise"],
 )
 @pytest.mark.parametrize(
     "shape",
