@@ -21,7 +21,9 @@ pytestmark = pytest.mark.usefixtures("native")
 def printed():
     """What the example prints."""
     with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as output:
-        patch.setattr("sys.argv", ["grpo.py", "--steps", "6"])
+        # The draws follow the model's rounding, so any machine may see any seed's rewards. Over
+        # eight seeds, ten steps gain 1.0 or more; six gain as little as 0.35.
+        patch.setattr("sys.argv", ["grpo.py", "--steps", "10"])
         runpy.run_path(str(ROOT / "examples/grpo.py"), run_name="__main__")
     return output.getvalue()
 
