@@ -42,7 +42,7 @@ TR_DEVICE V reduce_in_warp(V value, int lanes, Join join) {
   return value;
 }
 
-// All the threads of a block call `reduce` and `scan` together. So a team with no item left
+// All the threads of a block call these methods together. So a team with no item left
 // repeats the last one, and is not `live`: it must write nothing.
 struct Team {
   static constexpr int kLargestValue = 32;
@@ -62,6 +62,12 @@ struct Team {
     value = of_warp[0];
     for (int warp = 1; warp < lanes / kWarp; ++warp) value = join(value, of_warp[warp]);
     return value;
+  }
+
+  // A value on which the lanes of the team's first warp agree.
+  template <class V>
+  TR_DEVICE V of_first_warp(V value) const {
+    return lanes <= kWarp ? value : exchange(value)[0];
   }
 
   // Whether it is true for any of the threads that have to reduce together with this one.

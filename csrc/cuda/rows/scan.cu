@@ -244,17 +244,28 @@ void join_parts(const Scan<T, Form> scan) {
   });
 }
 
-// A team for each draw, which weighs again the one part that it needs.
+// A team for each draw, which weighs again the one part that it needs. One warp finds that part.
 template <class T, class Form>
 void draw_few(const Scan<T, Form> scan) {
+  struct Place {
+    int64_t row, part;
+    double uniform;
+  };
+  constexpr int kResident = sizeof(T) == 4 ? kHalfResident : kFewResident;
   const int64_t count = scan.rows.count * scan.picks.draws;
-  for_each_team(count, scan.rows.lanes, [=] __device__(const Team& team, int64_t position) {
-    const int64_t row = row_at(scan.picks, scan.rows.count, position);
-    double uniform = scan.uniform(position);
-    const int64_t part = scan.find_part(row, uniform);
-    const int index = scan.running_sums(team, row, part).search(team, uniform);
-    if (team.leads()) scan.keep(position, part * kPart + index);
-  });
+  for_each_team<kResident>(
+      count, scan.rows.lanes, [=] __device__(const Team& team, int64_t position) {
+        Place place{};
+        if (team.lane < kWarp) {
+          place.row = row_at(scan.picks, scan.rows.count, position);
+          place.uniform = scan.uniform(position);
+          place.part = scan.find_part(place.row, place.uniform);
+        }
+        place = team.of_first_warp(place);
+        const int index =
+            scan.running_sums(team, place.row, place.part).search(team, place.uniform);
+        if (team.leads()) scan.keep(position, place.part * kPart + index);
+      });
 }
 
 // A table of all the running sums, and then a thread for each draw.
