@@ -33,7 +33,7 @@ class TorchPosterior(nn.Module):
 
 
 def main() -> None:
-    options = digits.parse_options(__doc__, "bayesian_network.png", epochs=100)
+    options = digits.parser(__doc__, "bayesian_network.png", epochs=100).parse_args()
     torch.manual_seed(options.seed)
     training, (images, labels) = digits.load()
     network = nn.Sequential(

@@ -13,13 +13,13 @@ from tqdm import tqdm
 BATCH = 100
 
 
-def parse_options(description: str | None, plot: str, epochs: int) -> argparse.Namespace:
+def parser(description: str | None, plot: str, epochs: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--torch", action="store_true", help="run on torch.distributions instead")
     parser.add_argument("--epochs", type=int, default=epochs)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", default=plot, help="the file to save the plot in")
-    return parser.parse_args()
+    return parser
 
 
 def load() -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
@@ -37,6 +37,7 @@ def train(
     data: tuple[Tensor, ...],
     epochs: int,
     learning_rate: float,
+    after_epoch: Callable[[], None] = lambda: None,
 ) -> list[float]:
     """Prints the median time of a whole step, and returns each epoch's mean loss."""
     optimizer = torch.optim.Adam(model.parameters(), lr=learning_rate)
@@ -52,6 +53,7 @@ def train(
             seconds.append(time.perf_counter() - start)
             losses.append(loss.item())
         history.append(statistics.mean(losses))
+        after_epoch()
         bar.set_postfix(loss=f"{history[-1]:.2f}", refresh=False)
     print(f"{statistics.median(seconds) * 1e3:.2f} ms a step")
     return history

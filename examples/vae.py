@@ -35,7 +35,7 @@ class VAE(nn.Module):
 
 
 def main() -> None:
-    options = digits.parse_options(__doc__, "vae.png", epochs=100)
+    options = digits.parser(__doc__, "vae.png", epochs=100).parse_args()
     torch.manual_seed(options.seed)
     (images, _), (held_out, _) = digits.load()
     model = VAE(options.torch)

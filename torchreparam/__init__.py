@@ -4,21 +4,27 @@ from torchreparam import distributions, nn
 from torchreparam._categorical import multinomial
 from torchreparam._estimators import leave_one_out, reinforce
 from torchreparam._frame.forms import Exp, Softplus
+from torchreparam._gumbel_softmax import gumbel_softmax
 from torchreparam._linear import linear_log_prob_and_entropy
 from torchreparam._runtime._backend import backend, use_backend
 from torchreparam.distributions import (
+    Bernoulli,
     Categorical,
     Independent,
     Laplace,
     LogNormal,
     Multinomial,
     Normal,
+    OneHotCategorical,
+    OneHotCategoricalStraightThrough,
+    RelaxedOneHotCategorical,
     TanhNormal,
     kl_divergence,
 )
 from torchreparam.distributions._normal import normal
 
 __all__ = [
+    "Bernoulli",
     "Categorical",
     "Exp",
     "Independent",
@@ -26,10 +32,14 @@ __all__ = [
     "LogNormal",
     "Multinomial",
     "Normal",
+    "OneHotCategorical",
+    "OneHotCategoricalStraightThrough",
+    "RelaxedOneHotCategorical",
     "Softplus",
     "TanhNormal",
     "backend",
     "distributions",
+    "gumbel_softmax",
     "kl_divergence",
     "leave_one_out",
     "linear_log_prob_and_entropy",

@@ -25,12 +25,16 @@ except ModuleNotFoundError as error:
     ) from None
 
 __all__ = [
+    "Bernoulli",
     "Categorical",
     "Independent",
     "Laplace",
     "LogNormal",
     "Multinomial",
     "Normal",
+    "OneHotCategorical",
+    "OneHotCategoricalStraightThrough",
+    "RelaxedOneHotCategorical",
     "TanhNormal",
 ]
 
@@ -71,6 +75,26 @@ class Categorical(_Events, _tr.Categorical, _pyro.Categorical):
 
 class Multinomial(_Events, _tr.Multinomial, _pyro.Multinomial):
     """`torchreparam.Multinomial`, as a Pyro distribution."""
+
+
+class Bernoulli(_Events, _tr.Bernoulli, _pyro.Bernoulli):
+    """`torchreparam.Bernoulli`, as a Pyro distribution."""
+
+
+class OneHotCategorical(_Events, _tr.OneHotCategorical, _pyro.OneHotCategorical):
+    """`torchreparam.OneHotCategorical`, as a Pyro distribution."""
+
+
+class OneHotCategoricalStraightThrough(
+    _Events, _tr.OneHotCategoricalStraightThrough, _pyro.OneHotCategoricalStraightThrough
+):
+    """`torchreparam.OneHotCategoricalStraightThrough`, as a Pyro distribution."""
+
+
+class RelaxedOneHotCategorical(
+    _Events, _tr.RelaxedOneHotCategorical, _pyro.RelaxedOneHotCategorical
+):
+    """`torchreparam.RelaxedOneHotCategorical`, as a Pyro distribution."""
 
 
 class Independent(_Events, _tr.Independent, _pyro.Independent):

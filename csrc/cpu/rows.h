@@ -11,6 +11,8 @@ namespace torchreparam::cpu {
 uint32_t run(const RowScan& scan);
 uint32_t run(const RowGradient& job);
 uint32_t run(const RowCounts& job);
+uint32_t run(const RowSoftmax& job);
+void run(const SoftmaxGradient& job);
 void run(const RowFilter& job);
 void run(const MaskPacking& job);
 void run(const ListPacking& job);

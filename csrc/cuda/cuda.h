@@ -25,6 +25,8 @@ void run(const NoiseRuns& runs);
 [[gnu::weak]] uint32_t find_gradient(const CountScore& job, const double* upstream, void* gradient);
 [[gnu::weak]] uint32_t find_kl(const RowPairs& pairs, void* kl);
 [[gnu::weak]] void run(const PairGradient& job);
+[[gnu::weak]] uint32_t run(const RowSoftmax& job);
+[[gnu::weak]] void run(const SoftmaxGradient& job);
 [[gnu::weak]] void run(const RowFilter& job);
 [[gnu::weak]] void run(const MaskPacking& job);
 [[gnu::weak]] void run(const ListPacking& job);

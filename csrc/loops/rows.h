@@ -95,6 +95,28 @@ struct RowGradient {
   void* gradient;  // dense, and in the rows' dtype
 };
 
+// (1 - unimix) softmax(scale (logits + noise)) + unimix / classes, or the log of the softmax. With
+// a key the noise is Gumbel, and without one it is 0. Of the options, the rows have only the scale.
+struct RowSoftmax {
+  Rows rows;
+  const int64_t* key;
+  bool is_log;
+  double unimix;
+  DType dtype;  // of the two dense results
+  void* result;
+  void* one_hot;  // of the first class with the largest logit plus noise
+};
+
+// `results` has the scale.
+struct SoftmaxGradient {
+  Rows results, upstream;
+  bool is_log;
+  double unimix;
+  DType dtype;  // of the logits, and so of their dense gradient
+  void* gradient;
+  double* of_scale;  // for each row
+};
+
 // Narrows what each row of logits keeps. `kept` is dense. A row with NaN or +inf stays as it is, so
 // that the fault shows when the row is used.
 struct RowFilter {

@@ -15,12 +15,13 @@ struct Form {
     kLog,       // exp(raw)
     kExp,       // exp(factor clamp(raw, low, high))
     kSoftplus,  // low + softplus(raw)
+    kLogit,     // sigmoid(raw), which only a probability has: see chance.h
   };
   Kind kind;
   double factor, low, high;
 
   // The first two kinds are derived inside a pass's own loop, and the others in one that all share.
-  constexpr bool has_numbers() const { return kind >= kExp; }
+  constexpr bool has_numbers() const { return kind == kExp || kind == kSoftplus; }
   constexpr bool operator==(const Form& other) const {
     return kind == other.kind && factor == other.factor && low == other.low && high == other.high;
   }

@@ -1,11 +1,13 @@
 // What an elementwise op is made of.
 //
 // An op has a Signature and two formulas, Forward and Backward. A formula lists its inputs in
-// kSources, and its `apply` takes one V for each, or a Divisor. Forward returns the op's outputs.
-// Backward returns the gradient of each of its kTargets: an argument, a scale, or a scale's log.
-// pass.h, the loops and csrc/ops/ do the rest: forms, dtypes, strides, broadcasts and autograd.
+// kSources, and its `apply` takes one V for each, a Divisor or a Chance. Forward returns the
+// op's outputs. Backward returns the gradient of each of its kTargets: an argument, a scale, or a
+// scale's log. pass.h, the loops and csrc/ops/ do the rest: forms, dtypes, strides, broadcasts and
+// autograd.
 #pragma once
 
+#include "math/chance.h"
 #include "math/form.h"
 
 namespace torchreparam {
@@ -68,6 +70,14 @@ struct Options {
     if (dtype == DType::kFloat64) return kSmallestNormal<V>;
     return dtype == DType::kFloat16 ? 0x1p-14f : kSmallestNormal<float>;
   }
+
+  // The least probability whose log is a result. For float16 it is the epsilon, which is smaller
+  // than the root that kRarest would be.
+  template <class V>
+  TR_INLINE Real<V> rarest() const {
+    if (dtype == DType::kFloat64) return kRarest<V>;
+    return dtype == DType::kFloat16 ? 0x1p-10f : kRarest<float>;
+  }
 };
 
 // math/random/noise.h makes each kind.
@@ -78,6 +88,7 @@ struct Source {
     kArgument,
     kNoise,
     kGradient,
+    kChance,
     kScale,
     kLogScale,
     kDivisor,
@@ -95,6 +106,9 @@ struct Source {
 constexpr Source argument(int index) { return {Source::kArgument, index}; }
 constexpr Source gradient(int output) { return {Source::kGradient, output}; }
 constexpr Source noise(Noise kind) { return {Source::kNoise, int(kind)}; }
+
+// A probability, in either form. Its gradient is that of the argument, which Outcomes gives.
+constexpr Source chance_of(int index) { return {Source::kChance, index}; }
 
 // These three are made from a positive argument, in whatever form it came. They depend on that
 // argument alone, so a loop may compute them once for all the elements that share it.

@@ -1,6 +1,7 @@
 // The list of elementwise ops. Every loop and every binding is generated from it.
 #pragma once
 
+#include "math/families/bernoulli.h"
 #include "math/families/laplace.h"
 #include "math/families/log_normal.h"
 #include "math/families/normal.h"
@@ -12,7 +13,8 @@ namespace torchreparam::math {
 template <class... First, class... Second>
 List<First..., Second...> operator+(List<First...>, List<Second...>);
 
-using Ops = decltype(NormalOps{} + TanhNormalOps{} + LogNormalOps{} + LaplaceOps{});
+using Ops =
+    decltype(NormalOps{} + TanhNormalOps{} + LogNormalOps{} + LaplaceOps{} + BernoulliOps{});
 
 template <Noise kKind>
 struct Draw {
@@ -32,8 +34,8 @@ struct Copy {
   }
 };
 
-// None of the domains holds NaN, and all of them hold +inf.
-enum class Domain { kReal, kNonNegative, kPositive, kLogOfPositive };
+// None of the domains holds NaN, and the first four hold +inf.
+enum class Domain { kReal, kNonNegative, kPositive, kLogOfPositive, kProbability, kBoolean };
 
 // 1 for an element outside the domain, else 0. Its sum validates an argument.
 template <Domain kDomain>
@@ -41,6 +43,8 @@ struct Outside {
   static constexpr Source kSources[] = {argument(0)};
   template <class V>
   static TR_INLINE auto apply(Options, V x) {
+    if (kDomain == Domain::kProbability) return results(select((x >= 0) & (x <= 1), V{}, 1));
+    if (kDomain == Domain::kBoolean) return results(select((x == 0) | (x == 1), V{}, 1));
     constexpr bool kFromZero = kDomain == Domain::kNonNegative || kDomain == Domain::kPositive;
     constexpr bool kOpen = kDomain == Domain::kPositive || kDomain == Domain::kLogOfPositive;
     const V bound = splat<V>(kFromZero ? 0 : -kInfinity<V>);
@@ -52,7 +56,8 @@ template <class... Op>
 auto passes_of(List<Op...>)
     -> List<Copy, Draw<Noise::kNormal>, Draw<Noise::kSignedUniform>, Outside<Domain::kReal>,
             Outside<Domain::kNonNegative>, Outside<Domain::kPositive>,
-            Outside<Domain::kLogOfPositive>, ForwardPass<typename Op::Forward>...,
+            Outside<Domain::kLogOfPositive>, Outside<Domain::kProbability>,
+            Outside<Domain::kBoolean>, ForwardPass<typename Op::Forward>...,
             BackwardPass<typename Op::Backward>...>;
 
 using Passes = decltype(passes_of(Ops{}));

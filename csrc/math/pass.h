@@ -90,6 +90,8 @@ template <Source::Role kRole, int kIndex, class V>
 TR_INLINE auto as_source(Options options, V input) {
   if constexpr (kRole == Source::kDivisor) {
     return Divisor<V>{input, bool(options.formed >> kIndex & 1)};
+  } else if constexpr (kRole == Source::kChance) {
+    return Chance<V>{input, bool(options.formed >> kIndex & 1)};
   } else {
     return input;
   }

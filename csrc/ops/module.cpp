@@ -8,6 +8,7 @@
 #include "ops/rows/categorical_kl.h"
 #include "ops/rows/counts.h"
 #include "ops/rows/kept.h"
+#include "ops/rows/softmax.h"
 
 namespace torchreparam::ops {
 namespace {
@@ -69,6 +70,9 @@ void bind_rows(py::module_& module) {
   bind(module, "draw_counts", draw_counts);
   bind(module, "counts_of_key", counts_of_key);
   bind(module, "counts_log_prob", counts_log_prob);
+  bind(module, "softmax", softmax);
+  bind(module, "softmax_forward", softmax_forward);
+  bind(module, "softmax_backward", softmax_backward);
 }
 
 // A GPU's kernels are in several libraries, each of which binds only the ops that it has.

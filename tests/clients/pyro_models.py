@@ -65,6 +65,14 @@ FAMILIES = {
     "Normal": lambda dist: dist.Normal(torch.tensor([0.5, 1.0]), 2.0),
     "Independent": lambda dist: dist.Normal(torch.zeros(2, 3), 2.0).to_event(1),
     "Categorical": lambda dist: dist.Categorical(logits=DATA[:2]),
+    "Bernoulli": lambda dist: dist.Bernoulli(logits=DATA[0, :2] / 4),
+    "OneHotCategorical": lambda dist: dist.OneHotCategorical(logits=DATA[:2]),
+    "OneHotCategoricalStraightThrough": lambda dist: dist.OneHotCategoricalStraightThrough(
+        logits=DATA[:2]
+    ),
+    "RelaxedOneHotCategorical": lambda dist: dist.RelaxedOneHotCategorical(
+        torch.tensor(2.0), logits=DATA[:2]
+    ),
     "Multinomial": lambda dist: dist.Multinomial(50, logits=DATA[:2]),
     "TanhNormal": lambda dist: (
         ours.TanhNormal(DATA[0, :2] / 4, 0.3)

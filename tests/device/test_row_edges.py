@@ -15,6 +15,7 @@ import torchreparam as tr
 from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.noise import NORMAL, SIGNED_UNIFORM
 from torchreparam._ops.rows import categorical as ops
+from torchreparam._ops.rows import softmax
 from torchreparam._runtime import _backend
 from torchreparam._runtime._backend import ROWS
 
@@ -268,3 +269,19 @@ def test_the_hardwares_exp2_leaves_a_rows_total_within_its_bound(classes, dtype)
     reference, total, _ = saved[-1].cpu().T
     exact = (rows.detach().cpu().double() - reference[:, None]).exp().sum(-1)
     torch.testing.assert_close(total, exact, rtol=1e-6, atol=0)
+
+
+@every_dtype
+@pytest.mark.parametrize("classes", CLASSES)
+def test_softmax(classes, dtype):
+    """In the working dtype, since two results that round apart would give gradients far apart."""
+    rows = make_rows(classes, True, dtype)
+    scale = torch.rand(len(rows), 1, dtype=torch.float64) / 2 + 0.5
+    working = torch.promote_types(dtype, torch.float32)
+    for kind, unimix in (softmax.SOFT, 0), (softmax.HARD, 0), (softmax.LOG, 0), (softmax.SOFT, 0.1):
+
+        def call(kernels, rows, scale, key, kind=kind, unimix=unimix):
+            given = None if unimix else key, kind, unimix, working
+            return [kernels.softmax(rows, scale.double(), *given)]
+
+        assert_agree(call, [rows, scale.to(working)], make_key(), slack=64)

@@ -16,7 +16,11 @@ pytestmark = pytest.mark.not_emulated
 FALSE_ALARM = 1e-6
 DRAWS, COLUMNS = 2**15, 5
 # That of its own draw is left out, for it draws nothing new.
-DRAWING = [row for row in ROWS if row.draws and not row.sums and row.op != "own_log_prob"]
+DRAWING = [
+    row
+    for row in ROWS
+    if row.draws and not row.sums and row.op != "own_log_prob" and not row.family.discrete_ops
+]
 
 every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 

@@ -90,6 +90,14 @@ CASES = [
 ] + [
     pytest.param(tr.Normal, {"loc": 0.5, "log_scale": 0.2}, id="our Normal"),
     pytest.param(tr.TanhNormal, {**LOC_SCALE, "low": -3.0}, id="our TanhNormal"),
+    pytest.param(tr.Bernoulli, {"probs": 0.3}, id="our Bernoulli of probs"),
+    pytest.param(tr.Bernoulli, {"logits": 0.3}, id="our Bernoulli of logits"),
+    pytest.param(
+        tr.OneHotCategoricalStraightThrough, {"logits": WEIGHTS, "unimix": 0.1}, id="our one-hot"
+    ),
+    pytest.param(
+        tr.RelaxedOneHotCategorical, {"temperature": T(0.7), "probs": WEIGHTS}, id="our relaxation"
+    ),
     pytest.param(tr.Categorical, {"probs": WEIGHTS}, id="our Categorical"),
     pytest.param(
         tr.Multinomial, {"total_count": T([3, 4]), "probs": WEIGHTS}, id="our Multinomial"

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from family_table import FAMILIES
+from family_table import DISCRETE_FAMILIES, FAMILIES
 from op_table import ROWS
 from test_ops import gradients
 
@@ -17,7 +17,9 @@ pytestmark = pytest.mark.cpu_only
 def test_every_public_elementwise_family_has_a_row():
     public = [getattr(module, name) for module in (tr, tr.distributions) for name in module.__all__]
     found = {each for each in public if isinstance(each, type) and issubclass(each, Elementwise)}
-    assert found == {family.ours for family in FAMILIES}
+    assert found == {each.ours for each in FAMILIES} | {
+        each.ours.func for each in DISCRETE_FAMILIES
+    }
 
 
 def test_the_kernels_and_the_formulas_are_of_the_same_ops(native):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -37,9 +38,13 @@ class Family:
     knows_its_draws: bool = False
     #: (noise, drawn_at, scored_at) -> the draw's log-prob, where that of `theirs` loses digits.
     score: Callable | None = None
+    #: The ops that have rows, if a draw has no gradient. Such a family has tests of its own.
+    discrete_ops: tuple = ()
 
     @property
     def name(self):
+        if self.discrete_ops:
+            return "_of_".join([self.ours.func.__name__.lower(), *self.parameters])
         return re.sub(r"(?<=.)([A-Z])", r"_\1", self.ours.__name__).lower()
 
     @property
@@ -161,6 +166,24 @@ FAMILIES = [
         lambda v, loc, scale: loc - scale * v.sign() * v.abs().log(),
         noises.SIGNED_UNIFORM,
     ),
+]
+
+
+def _bernoulli(name, kind, ops):
+    def theirs(given):
+        return td.Bernoulli(**{name: given}, validate_args=False)
+
+    def draw(noise, given):
+        return (torch.where(noise > 0, noise / 2, 1 + noise / 2) < theirs(given).probs).to(noise)
+
+    ours = partial(tr.Bernoulli, validate_args=False)  # so that a target may be soft
+    described = {"parameters": {name: kind}, "value": "p", "discrete_ops": ops}
+    return Family(ours, theirs, stats.bernoulli, draw, noises.SIGNED_UNIFORM, **described)
+
+
+DISCRETE_FAMILIES = [
+    _bernoulli("logits", "r", ("sample_and_log_prob", "log_prob", "entropy", "kl")),
+    _bernoulli("probs", "p", ("sample", "log_prob", "entropy", "kl")),
 ]
 
 

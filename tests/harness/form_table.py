@@ -16,6 +16,7 @@ RANGES = {
     "l": (-2.0, -1.0),  # a lower bound
     "h": (1.0, 3.0),  # an upper bound
     "v": (-0.75, 0.75),  # a value between those
+    "p": (0.1, 0.75),  # a probability, or a soft target
     "x": (0.5, 2.0),  # a positive value
 }
 SCALES = "st"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from family_table import FAMILIES, Family
+from family_table import DISCRETE_FAMILIES, FAMILIES, Family
 from form_table import form_of, make_argument
 from torch import distributions as td
 
@@ -66,6 +66,11 @@ class Row:
         return self.call(sample_shape, *made, *arguments[start:])
 
 
+def _drawn_then_scored(shape, q):
+    value = q.sample(shape)
+    return value, q.log_prob(value.clone())
+
+
 def rows_of(family):
     def row(op, call, reference, is_free=False, sides=1, value="", **options):
         kinds = family.wider.get(op, family.free if is_free else family.kinds)
@@ -112,6 +117,8 @@ def rows_of(family):
         draws=True,
         detaches=True,
     )
+    if family.discrete_ops:
+        yield row("sample", _drawn_then_scored, drawn(False, True), draws=True, detaches=True)
     yield row(
         "path_only",
         lambda shape, q: q.rsample_and_log_prob(shape, path_only=True),
@@ -146,3 +153,11 @@ def rows_of(family):
 
 ROWS = [row for family in FAMILIES for row in rows_of(family)]
 ROWS += [dataclasses.replace(row, sums=True) for row in ROWS if row.op != "rsample"]
+# A parameter's form changes nothing in a sum, so the first of these families has those rows.
+ROWS += [
+    dataclasses.replace(row, sums=sums)
+    for family in DISCRETE_FAMILIES
+    for row in rows_of(family)
+    for sums in ((False, True) if family is DISCRETE_FAMILIES[0] else (False,))
+    if row.op in family.discrete_ops
+]

@@ -44,6 +44,25 @@ def log_normal(a, b):
     return *four_draws(q), *scores, q.mean
 
 
+def bernoulli(a, b):
+    q, prior = tr.Bernoulli(logits=a, **CHECKED), tr.Bernoulli(b.sigmoid(), **CHECKED)
+    scores = tr.Independent(q, 1).log_prob((b > 0).to(a)), q.entropy(), tr.kl_divergence(q, prior)
+    return q.sample(), *prior.sample_and_log_prob((2,)), *scores, q.mean, prior.logits
+
+
+def relaxed(a, b):
+    q = tr.RelaxedOneHotCategorical(b[:, :1].sigmoid() + 0.5, logits=a, **CHECKED)
+    drawn = tr.gumbel_softmax(a, 0.7), tr.gumbel_softmax(a, b.mean().exp(), hard=True, dim=0)
+    return *drawn, *four_draws(q), q.log_rsample(), q.log_prob(b.softmax(-1))
+
+
+def one_hot(a, b):
+    q = tr.OneHotCategoricalStraightThrough(logits=a, unimix=0.1, **CHECKED)
+    prior = tr.OneHotCategoricalStraightThrough(b.exp(), **CHECKED)
+    scores = q.log_prob(prior.sample()), q.entropy(), tr.kl_divergence(q, prior)
+    return *four_draws(q), prior.rsample(), *scores, q.mode
+
+
 def forms(a, b):
     p = tr.Normal(a, tr.Exp(b, factor=0.5, clamp=(-0.3, 0.4)), **CHECKED)
     q = tr.Normal(b, tr.Softplus(a, floor=0.1), **CHECKED)
@@ -188,6 +207,9 @@ FUNCTIONS = [
     normal_of_scale,
     tanh_normal,
     log_normal,
+    bernoulli,
+    relaxed,
+    one_hot,
     forms,
     chosen_noise,
     independent,

@@ -4,17 +4,18 @@ import itertools
 
 import pytest
 import torch
-from family_table import every_family
+from family_table import DISCRETE_FAMILIES, FAMILIES
 from form_table import FORMS
 from op_table import ROWS
 from programs import seeded, total
 from torch.testing import assert_close
 
 
-@every_family
+@pytest.mark.parametrize("family", FAMILIES + DISCRETE_FAMILIES, ids=lambda family: family.name)
 @pytest.mark.parametrize("compiler", ["eager", pytest.param("aot_eager", marks=pytest.mark.slow)])
 def test_one_graph_gives_eagers_results_and_gradients(native, family, compiler):
-    rows = [row for row in ROWS if row.family is family and row.sums == (row.op == "log_prob")]
+    rows = [row for row in ROWS if row.family is family]
+    rows = [row for row in rows if row.sums == (row.op == "log_prob") or family.discrete_ops]
     forms = [form for form, _ in zip(itertools.cycle(FORMS[::-1]), rows)]
     cases = [
         (

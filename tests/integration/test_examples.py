@@ -58,6 +58,30 @@ def test_a_model_scores_as_it_does_on_torch(
     assert abs(scores[0] - scores[1]) < gap
 
 
+def test_each_estimator_trains_the_discrete_vae(tmp_path, monkeypatch, capsys):
+    def scores(*switches):
+        arguments = ["--epochs", 20, "--plot", tmp_path / "plot.png", *switches]
+        output = run("discrete_vae.py", *arguments, monkeypatch=monkeypatch, capsys=capsys)
+        return {name: float(x) for name, x in re.findall(r"(\S+): held-out ELBO (\S+)", output)}
+
+    ours, theirs = scores(), scores("--torch", "--estimator", "straight-through")
+    # A decoder that ignores its codes scores -27.2.
+    assert len(ours) == 3 and min(ours.values()) > -26.8
+    assert theirs == {"straight-through": pytest.approx(ours["straight-through"], abs=0.5)}
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_docs_give_the_discrete_estimators_bias_and_variance(monkeypatch, capsys):
+    def table(text):
+        rows = re.findall(r"^\| (.*?) \| (\d+\.\d\d) \| (\d+\.\d) \|$", text, re.MULTILINE)
+        return {(name, at): float(x) for name, *figures in rows for at, x in enumerate(figures)}
+
+    found = table(run("discrete_gradients.py", monkeypatch=monkeypatch, capsys=capsys))
+    page = (EXAMPLES.parent / "docs" / "estimators.md").read_text().partition("## Choosing")[0]
+    assert len(found) == 14 and table(page) == pytest.approx(found, rel=0.05, abs=0.02)
+    assert found["REINFORCE", 0] < 0.03 < found["straight-through", 0]
+
+
 @pytest.mark.parametrize("switch", [[], ["--torch"]])
 def test_the_estimators_variances_are_in_order(switch, tmp_path, monkeypatch, capsys):
     plot = tmp_path / "plot.png"

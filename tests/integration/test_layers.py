@@ -13,7 +13,7 @@ LAYERS = [
     {"_ops"},
     {"_frame", "_self_check"},
     {"distributions"},
-    {"nn", "_estimators", "_categorical", "_linear"},
+    {"nn", "_estimators", "_categorical", "_linear", "_gumbel_softmax"},
     {"__init__"},
     {"pyro", "__main__"},
 ]

@@ -58,6 +58,8 @@ def picks(rows):
 
 def elementwise_cases(form):
     for row in OP_ROWS:
+        if row.family.discrete_ops and (row.draws or form != "scale"):
+            continue  # Its draw refuses a hostile parameter, and it takes no form.
         if not row.sums and row.op != "own_log_prob":  # Only eager mode knows a draw.
             yield row.name, Case(lambda *a, row=row: row.ours(form, (), *a), tuple(row.kinds), form)
     (kl,) = (row for row in OP_ROWS if row.name == "normal_kl")
@@ -90,6 +92,12 @@ def row_cases(form):
     yield "class_log_prob_and_entropy", Case(both, (form,))
     for other in ("logits", "probs"):
         yield f"class_kl_to_{other}", Case(kl(other), (form, other))
+
+    def mixed(rows):
+        q = tr.OneHotCategorical(**{form: rows}, unimix=0.1)
+        return q.log_prob(torch.eye(CLASSES)[1]), q.entropy()
+
+    yield "mixed_scores", Case(mixed, (form,))
     yield "counts_log_prob", Case(lambda x, n: [counts(form, x).log_prob(n)], (form, "counts"))
     yield "counts_entropy", Case(lambda x: [counts(form, x).entropy()], (form,))
 

@@ -97,6 +97,8 @@ def test_an_elementwise_op_matches_torch(data):
 @given(st.data())
 def test_a_special_value_changes_no_element_but_its_own(data):
     row, form, arguments = elementwise_case(data.draw)
+    if row.op.startswith("sample"):  # It refuses a scale or a probability that is out of range.
+        assume(form != "scale" and not row.family.discrete_ops)
     arguments = [each.to(data.draw(dtypes)) for each in arguments]
     special, masks = zip(*(spoiled(data.draw, each) for each in arguments), strict=True)
     touched = torch.stack(torch.broadcast_tensors(*masks)).any(0)

@@ -138,6 +138,11 @@ def elementwise(op):
     ]
 
 
+SOFTMAX = [
+    *(ROWS, numbers(), without(KEY, None), integer(0, -1, 3)),
+    Argument(0.0, [None, "a", -0.5, 1.5, math.nan]),
+    Argument(torch.float32, [*DTYPE.wrong, torch.float64]),
+]
 MEMBER = one_of([Argument([], [None, [LOG]]), shape((2, 3), (2, 4)), integer(2, -1, 1, 3)])
 BINDINGS = {op.name: elementwise(op) for op in OPS} | {
     "run_members": [
@@ -147,7 +152,7 @@ BINDINGS = {op.name: elementwise(op) for op in OPS} | {
         DTYPE,
         Argument(None, [0, "cpu", [KEY.right], [ONES, torch.ones(4)]]),
     ],
-    "all_inside": [one_of([floats(ONES)]), one_of([integer(0, -1, 4)])],
+    "all_inside": [one_of([floats(ONES)]), one_of([integer(0, -1, 6)])],
     "draw_key": [Argument([ONES], [None, ONES.sum(), [1.5], [ONES.to("meta")]]), GENERATOR],
     "noise": [KEY, shape((2, 3)), FLAG, integer(0, -1, 2)],
     "noise_runs": [
@@ -182,6 +187,12 @@ BINDINGS = {op.name: elementwise(op) for op in OPS} | {
     "pack_mask": [tensor(ONES.bool(), ONES, ONES.byte(), torch.tensor(True), ONES.bool()[:, :0])],
     "pack_classes": [tensor(ONES.long(), ONES, torch.tensor(0)), integer(3, 0, -1, 2**63 - 1)],
     "filter_classes": [ROWS, OPTIONS, numbers(), numbers(), numbers()],
+    "softmax": SOFTMAX,
+    "softmax_forward": SOFTMAX,
+    "softmax_backward": [
+        *(ROWS, numbers(), floats(ONES, ONES[:1], ONES[0], ONES.double())),
+        *(*SOFTMAX[3:], FLAG),
+    ],
     "draw_counts": [ROWS, FLAG, TOTALS, GENERATOR],
     "counts_of_key": [KEY, ROWS, FLAG, TOTALS],
     "counts_log_prob": [ROWS, FLAG, floats(ONES, ONES[:1], ONES[:, :2], ONES[0])],

@@ -17,8 +17,9 @@ from torchreparam._frame.arguments import (
     floating,
     result_dtype,
 )
+from torchreparam._frame.lacking import lacks
 from torchreparam._frame.noise import chosen_noise, has_derivative
-from torchreparam._frame.parameters import Forms, Parameters
+from torchreparam._frame.parameters import Forms, Held, Parameters
 from torchreparam._frame.protocol import draw_then_score
 from torchreparam._frame.sampling import DrawRequest, Sampling
 from torchreparam._ops.engine import validate
@@ -51,13 +52,15 @@ class Elementwise(Sampling, Parameters):
         return super().entropy() if self._ops.entropy is None else self._entropy(0)
 
     def _drawn(self, asked: DrawRequest) -> tuple[Tensor, Any]:
+        if asked.method == "rsample" and self._ops.rsample is None:
+            raise NotImplementedError(lacks(type(self), asked.name))
         if asked.is_scored:
             op = self._op_for(asked)
             return draw_then_score(self, asked) if op is None else self._draw(op, asked, 0)
         if asked.method == "rsample":
             return self._draw(self._ops.rsample, asked, 0)
         with torch.no_grad():
-            return self._draw(self._ops.rsample, asked, 0)
+            return self._draw(self._ops.sample, asked, 0)
 
     def _op_for(self, asked: DrawRequest) -> Op | None:
         """The op that draws and scores at once, if one may stand for the two calls."""
@@ -123,7 +126,8 @@ class Elementwise(Sampling, Parameters):
                 message = f"sample expects all of {name} to be >= 0.0"
                 if member is not None:
                     message = f"member {member!r} has a negative {name}"
-                validate.require_non_negative(floating(name, tensors[at], torch.float32), message)
+                tensor = floating(name, tensors[at], torch.float32)
+                validate.require_inside(tensor, validate.NON_NEGATIVE, message)
 
     def _draw_dtype(
         self, tensors: Sequence[Tensor], shape: torch.Size, is_constant: bool
@@ -241,6 +245,11 @@ class Elementwise(Sampling, Parameters):
         dtype = result_dtype(*[(each.dtype, True) for each in tensors])
         arguments = [floating(*named, dtype) for named in zip(names, tensors, strict=True)]
         return op(arguments, forms, self._shape(), dtype, event_dims)[0]
+
+    @classmethod
+    def _held_by_namesake(cls, distribution: Any) -> Held:
+        """The parameters of an instance of torch's class."""
+        return [getattr(distribution, name) for name in cls._names], cls._forms
 
     @classmethod
     def _check_kl(cls, p: Sequence[Tensor], q: Sequence[Tensor]) -> None:

@@ -10,7 +10,7 @@ from torch.overrides import is_tensor_like
 
 from torchreparam._frame.arguments import floating, result_dtype
 from torchreparam._frame.pickling import check_format
-from torchreparam._ops.engine.forms import EXP, LOG, SOFTPLUS, Form, Positive
+from torchreparam._ops.engine.forms import EXP, LOG, LOGIT, SOFTPLUS, Form, Positive
 
 _FORMAT = 1
 
@@ -114,6 +114,8 @@ def applied(raw: Any, form: Form | None) -> Any:
     if form is None:
         return raw
     raw = raw if is_tensor_like(raw) else torch.as_tensor(raw)
+    if form == LOGIT:
+        return raw.sigmoid()
     if raw.dtype in (torch.float32, torch.float64):
         return Positive(raw, form).value()
     dtype = result_dtype((raw.dtype, True))

@@ -103,7 +103,7 @@ def held_as(family: Any, distribution: Any) -> Held:
     """The parameters of one of the family, or of torch's namesake."""
     if isinstance(distribution, family):
         return distribution._held()
-    return [getattr(distribution, name) for name in family._names], family._forms
+    return family._held_by_namesake(distribution)
 
 
 def kl_call(family: Any, p: Held, q: Held) -> tuple[Op, list[Tensor], Forms]:

@@ -27,11 +27,16 @@ from torchreparam._frame.protocol import blank
 from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.distributed import is_distributed
 from torchreparam._ops.engine.family_ops import FamilyOps
-from torchreparam._ops.engine.forms import LOG, SOFTPLUS, Form
+from torchreparam._ops.engine.forms import LOG, LOGIT, SOFTPLUS, Form
 from torchreparam._ops.engine.saving import gradients_are_off
 
 Forms = tuple[Form | None, ...]
 Held = tuple[Sequence[Tensor], Forms]
+_DEMANDS = {
+    validate.REAL: "not be NaN",
+    validate.POSITIVE: "be positive",
+    validate.PROBABILITY: "be from 0 to 1, as its logits must not be NaN",
+}
 
 
 class Parameters(Family):
@@ -55,7 +60,7 @@ class Parameters(Family):
                 "_spread" if name == "scale" else f"_{name}" for name in ops.parameters
             )
             cls._demands = f"a {cls.__name__}'s " + ", and its ".join(
-                f"{name} must {'be positive' if domain.is_positive else 'not be NaN'}"
+                f"{name} must {_DEMANDS[domain.check]}"
                 for name, domain in ops.parameters.items()
                 if not domain.is_bound
             )
@@ -76,7 +81,7 @@ class Parameters(Family):
         if is_copy:
             domains = self._ops.parameters.values()
             tensors = [
-                held_still(tensor, form is not None or domain.is_bound, True)
+                held_still(tensor, _is_raw(form) or domain.is_bound, True)
                 for tensor, form, domain in zip(tensors, forms, domains, strict=True)
             ]
         new._hold(tensors, forms, shape, self._validate_args)
@@ -103,8 +108,8 @@ class Parameters(Family):
         else:
             forms = []
             for name, slot in zip(self._names, self._slots, strict=True):
-                log = f"log_{name}"
-                raw, form = (state[log], LOG) if log in state else unformed(state.get(name))
+                alias, own = self._alias(name)
+                raw, form = (state[alias], own) if alias in state else unformed(state.get(name))
                 forms.append(form)
                 if raw is not None:
                     vars(self)[slot] = raw
@@ -142,7 +147,7 @@ class Parameters(Family):
                 break
         if may_copy and not (torch.is_grad_enabled() or is_tracing):
             given = [
-                held_still(each, form is not None, each.shape != shape)
+                held_still(each, _is_raw(form), each.shape != shape)
                 for each, form in zip(given, forms, strict=True)
             ]
         self._hold(given, forms, shape, validate_args)
@@ -177,9 +182,18 @@ class Parameters(Family):
     def _labels(cls, forms: Forms) -> Sequence[str]:
         """What each parameter is called in an error, a repr and a pickle."""
         return [
-            "log_scale" if cls._takes_log_scale and form == LOG else name
+            "logits"
+            if form == LOGIT
+            else "log_scale"
+            if cls._takes_log_scale and form == LOG
+            else name
             for name, form in zip(cls._names, forms, strict=False)
         ]
+
+    @classmethod
+    def _alias(cls, name: str) -> tuple[str, Form]:
+        """The other keyword that a parameter may be given by, and the form that it then has."""
+        return ("logits", LOGIT) if cls._ops.parameters[name].is_chance else (f"log_{name}", LOG)
 
     def _hold(
         self, tensors: Sequence[Tensor], forms: Forms, shape: torch.Size, validate_args: bool | None
@@ -233,13 +247,13 @@ class Parameters(Family):
                 return parameter.expand(shape)
         return parameter.expand(shape)
 
-    def _assign(self, index: int, given: Any) -> None:
-        name, form = self._names[index], None
+    def _assign(self, index: int, given: Any, form: Form | None = None) -> None:
+        name = self._names[index]
         if isinstance(given, Formed) and self._ops.parameters[name].is_positive:
             given, form = given.raw, given._form
         (tensor,) = as_tensors(**{name: given})
         if gradients_are_off():
-            tensor = held_still(tensor, form is not None, False)
+            tensor = held_still(tensor, _is_raw(form), False)
         setattr(self, self._slots[index], tensor)
         self._forms = (*self._forms[:index], form, *self._forms[index + 1 :])
         self._renew_maker()
@@ -276,19 +290,26 @@ class Parameters(Family):
             if validate.inside(each, check).all():
                 continue
             if form is not None:
+                must = (
+                    "a number" if form == LOGIT else "neither NaN nor an infinity that makes it 0"
+                )
                 raise ValueError(
                     f"Expected parameter {label} (Tensor of shape {tuple(tensor.shape)}) of "
-                    f"distribution {self!r} to be neither NaN nor an infinity that makes it 0, but "
-                    f"found invalid values:\n{tensor}"
+                    f"distribution {self!r} to be {must}, but found invalid values:\n{tensor}"
                 )
             Distribution.__init__(self, self._batch_shape, validate_args=True)  # in torch's words
 
 
+def _is_raw(form: Form | None) -> bool:
+    """Whether the caller of torch's class would have put the tensor through a function first."""
+    return form is not None and form != LOGIT
+
+
 def _check_of_raw(form: Form) -> int:
-    """An infinity is refused if it makes the parameter 0."""
+    """An infinity is refused if it makes a positive parameter 0."""
     kind, factor, low, high = form
     has_floor = low > 0 if kind == SOFTPLUS else low > -math.inf if factor > 0 else high < math.inf
-    return validate.REAL if has_floor else validate.LOG_OF_POSITIVE
+    return validate.REAL if has_floor or form == LOGIT else validate.LOG_OF_POSITIVE
 
 
 def _attribute(index: int) -> property:

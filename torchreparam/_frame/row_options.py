@@ -59,7 +59,7 @@ def with_options(
 
     rows = (rows.to(dtype) if dtype == torch.float64 else rows)._replace(dtype=dtype)
     if not rows.is_logits and (is_tempered or is_filtered or is_masked):
-        rows = _as_logits(rows)
+        rows = as_logits(rows)
     if is_masked:
         rows = kept.within(rows, _mask(mask, rows), _among(among, rows, validates))
     if is_tempered:
@@ -98,7 +98,7 @@ def _per_row(name: str, given: Any, rows: Rows, validates: bool) -> float | Tens
         raise TypeError(f"{name} must hold {kind}, not {given.dtype}")
     _check_fits(name, given, given.shape, rows.tensor.shape[:-1], "the batch shape", rows)
     wide = (given if name == "temperature" else given.detach()).to(rows.widest, copy=True)
-    _check_values(is_inside(wide), f"{name} must be {must}", validates)
+    check_values(is_inside(wide), f"{name} must be {must}", validates)
     if wide.device != rows.tensor.device:  # a scalar of the host, which a copy would wait for
         wide = rows.tensor.new_ones((), dtype=wide.dtype) * wide
     return beside(wide, rows.tensor).unsqueeze(-1)
@@ -115,7 +115,7 @@ def inverse(temperature: float | Tensor, working: torch.finfo) -> float | Tensor
     return 1 / min(max(temperature, working.tiny), 1 / working.tiny)
 
 
-def _as_logits(rows: Rows) -> Rows:
+def as_logits(rows: Rows) -> Rows:
     """In the widest dtype, where weights that differ have logs that differ."""
     rows.require_no_negative_weight()
     (logits,) = by_row(lambda weights: [_logs(weights.tensor)], [rows.to(rows.widest)])
@@ -150,7 +150,7 @@ def _among(among: Any, rows: Rows, validates: bool) -> Tensor | None:
     among = among.long()
     is_inside = (among >= -1) & (among < rows.tensor.shape[-1])
     message = f"among must hold indices of the last dimension of {rows.name}, or -1 as padding"
-    _check_values(is_inside, message, validates)
+    check_values(is_inside, message, validates)
     return among
 
 
@@ -164,7 +164,7 @@ def _check_fits(
     check_same_device(**{name: given, rows.name: rows.tensor})
 
 
-def _check_values(is_inside: Tensor, message: str, validates: bool) -> None:
+def check_values(is_inside: Tensor, message: str, validates: bool) -> None:
     """Without validation, a GPU is not waited for."""
     if not (validates or is_inside.is_cpu):
         require(is_inside, message)

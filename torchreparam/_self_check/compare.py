@@ -54,6 +54,8 @@ def _gradients(
     outputs: Sequence[Tensor], upstream: Sequence[Tensor], arguments: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     used = [(y, g.to(y)) for y, g in zip(outputs, upstream, strict=True) if y.requires_grad]
+    if not used:  # a discrete draw
+        return [torch.zeros_like(each) for each in arguments]
     return torch.autograd.grad(
         [y for y, _ in used], arguments, [g for _, g in used], materialize_grads=True
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.elementwise import OPS, Op
-from torchreparam._ops.engine.forms import EXP, LOG, SOFTPLUS, Form
+from torchreparam._ops.engine.forms import EXP, LOG, LOGIT, SOFTPLUS, Form
 from torchreparam._ops.formulas.normal import OPS as normal
 from torchreparam._self_check import stream
 from torchreparam._self_check.compare import Bench, require, require_close
@@ -57,8 +57,9 @@ def check_family(bench: Bench, family: str) -> None:
 
 
 def _check_domains(bench: Bench, dtype: torch.dtype) -> None:
-    for domain in validate.REAL, validate.NON_NEGATIVE, validate.POSITIVE, validate.LOG_OF_POSITIVE:
-        for odd_one, count in itertools.product((1, 0, -1, -math.inf, math.nan), (1101, 1104)):
+    odd_ones = 1, 0.5, 0, -1, -math.inf, math.nan
+    for domain in range(validate.BOOLEAN + 1):
+        for odd_one, count in itertools.product(odd_ones, (1101, 1104)):
             values = torch.ones(count, dtype=dtype)
             values[-1] = odd_one
             found = bench.kernels.all_inside([values.to(bench.device)], [domain])
@@ -114,7 +115,10 @@ def _check_op(
     event_dims: int,
 ) -> None:
     shape = shapes[0]
-    forms = [form if domain.is_positive else None for domain in op.domains.values()]
+    forms = [
+        form and LOGIT if domain.is_chance else form if domain.is_positive else None
+        for domain in op.domains.values()
+    ]
     arguments = []
     for position, domain in enumerate(op.domains.values()):
         low, high = (_raw(each, forms[position]) for each in domain.usual)
@@ -147,5 +151,7 @@ def _raw(value: float, form: Form | None) -> float:
     """What makes this value, but for a clamp."""
     if form is None:
         return value
+    if form == LOGIT:
+        return math.log(value / (1 - value))
     kind, factor, floor, _ = form
     return math.log(math.expm1(value - floor)) if kind == SOFTPLUS else math.log(value) / factor

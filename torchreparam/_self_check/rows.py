@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.engine.fallback import FORMULAS
+from torchreparam._ops.engine.noise import SIGNED_UNIFORM
 from torchreparam._ops.rows import categorical as ops
-from torchreparam._ops.rows import kept, words
+from torchreparam._ops.rows import kept, softmax, words
 from torchreparam._ops.rows.categorical_kl import categorical_kl
 from torchreparam._ops.rows.counts import counts_log_prob
 from torchreparam._ops.rows.row import Rows
@@ -32,6 +33,7 @@ def check(bench: Bench) -> None:
         _check_counts(bench, name, rows)
         if is_logits:
             _check_options(bench, name, rows)
+            _check_softmax(bench, name, rows)
         for other in True, False:
             _check_kl(bench, name, rows, _make(bench, shape[1:], other, dtype))
     for is_logits in True, False:
@@ -106,6 +108,32 @@ def _check_options(bench: Bench, name: str, rows: Rows) -> None:
         lambda x: FORMULAS["categorical"](request, index.cpu(), (scale, right), x),
         rows.tensor,
     )
+
+
+def _check_softmax(bench: Bench, name: str, rows: Rows) -> None:
+    """The results are in the working dtype, since backward has no more digits than they have."""
+    key, shape, dtype = bench.integers((4,), 2**32), rows.tensor.shape, rows.working
+    noise = stream.KINDS[SIGNED_UNIFORM](key, shape.numel(), dtype == torch.float64).view(shape)
+    scale, key = bench.uniform((shape[0], 1), 0.5, 1, dtype), key.to(bench.device)
+
+    for kind, unimix in (
+        (softmax.SOFT, 0.0),
+        (softmax.HARD, 0.0),
+        (softmax.LOG, 0.0),
+        (softmax.SOFT, 0.25),
+    ):
+        own_key, own_noise = (None, None) if unimix else (key, noise)
+        bench.compare(
+            f"the softmax {name}",
+            lambda x, s, given=(own_key, kind, unimix): [
+                bench.kernels.softmax(x, s.double(), *given, dtype)
+            ],
+            lambda x, s, given=(own_noise, kind, unimix): [
+                softmax.by_formula(Rows(x, True, s), *given)
+            ],
+            rows.tensor,
+            scale,
+        )
 
 
 def _check_distinct(bench: Bench, name: str, rows: Rows, draws: int) -> None:

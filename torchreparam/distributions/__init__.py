@@ -11,24 +11,34 @@ from typing import Any as _Any
 from torch import distributions as _torch
 
 from torchreparam._frame.kl import kl_divergence
+from torchreparam.distributions._bernoulli import Bernoulli
 from torchreparam.distributions._categorical import Categorical
 from torchreparam.distributions._independent import Independent
 from torchreparam.distributions._laplace import Laplace
 from torchreparam.distributions._log_normal import LogNormal
 from torchreparam.distributions._multinomial import Multinomial
 from torchreparam.distributions._normal import Normal
+from torchreparam.distributions._one_hot_categorical import (
+    OneHotCategorical,
+    OneHotCategoricalStraightThrough,
+)
+from torchreparam.distributions._relaxed_categorical import RelaxedOneHotCategorical
 from torchreparam.distributions._tanh_normal import TanhNormal
 
 if _TYPE_CHECKING:  # which keeps the first meaning of a name
     from torch.distributions import *  # type: ignore[assignment]  # noqa: F403
 
 __all__ = [
+    "Bernoulli",
     "Categorical",
     "Independent",
     "Laplace",
     "LogNormal",
     "Multinomial",
     "Normal",
+    "OneHotCategorical",
+    "OneHotCategoricalStraightThrough",
+    "RelaxedOneHotCategorical",
     "TanhNormal",
     "kl_divergence",
 ]

@@ -105,5 +105,5 @@ def normal(
         if common_shape(size=shape, **{"mean and std": own}) != shape:
             raise RuntimeError(f"mean and std {tuple(own)} don't broadcast to size {tuple(shape)}")
     mean, std = floating("mean", mean, dtype), floating("std", std, dtype)
-    validate.require_non_negative(std, "normal expects all elements of std >= 0.0")
+    validate.require_inside(std, validate.NON_NEGATIVE, "normal expects all elements of std >= 0.0")
     return formulas.OPS.rsample((mean, std), (), shape, dtype, 0, generator)[0]

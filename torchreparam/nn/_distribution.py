@@ -17,10 +17,10 @@ from torchreparam._frame.lacking import advising, attribute_of
 from torchreparam._frame.own_draws import made_for
 from torchreparam._frame.protocol import draw, draw_then_score, overrides
 from torchreparam._frame.sampling import DrawRequest, Sampling
-from torchreparam._ops.engine.forms import LOG, Form
+from torchreparam._ops.engine.forms import Form
 from torchreparam._ops.engine.saving import gradients_are_off
 from torchreparam.nn import _arguments, _forms
-from torchreparam.nn._domains import LOGITS, POSITIVE, are_class_logits, constrain, domain_of
+from torchreparam.nn._domains import LOGITS, POSITIVE, REAL, are_class_logits, constrain, domain_of
 from torchreparam.nn._snapshot import can_look_inside, snapshot, would_copy
 from torchreparam.nn._stored import CALLED, FIXED, GIVEN, LEARNED, PASSED, Stored
 
@@ -210,16 +210,25 @@ class Distribution(Sampling, Stored):
         sources = {**self._sources}
         validate_args = self._others.get("validate_args") if self._is_guarded else False
         is_validation_known = sources.pop("validate_args", PASSED) == PASSED
-        names = [name if name in sources else f"log_{name}" for name in family._names]
+        aliases = dict(map(family._alias, family._names))
+        names = [
+            name if name in sources else alias
+            for name, alias in zip(family._names, aliases, strict=True)
+        ]
         if (
             {*names} != {*sources}
             or not {*sources.values()} <= {LEARNED, FIXED}
             or not is_validation_known
+            or any(
+                sources[name] == LEARNED and self._domains[name] not in (REAL, POSITIVE)
+                for name in names
+            )
         ):
             return None
         by_dtype = {
             dtype: tuple(
-                self._form(family, name, dtype) if name in family._names else LOG for name in names
+                self._form(family, name, dtype) if name in family._names else aliases[name]
+                for name in names
             )
             for dtype in FLOATS
         }

@@ -26,6 +26,11 @@ struct Upcoming {
 
   void add(const void* tile) { tiles[count++] = static_cast<const char*>(tile); }
 
+  // For a loop that has not asked for the tile's own lines.
+  void add_whole(const void* tile) {
+    add(reinterpret_cast<const void*>(uintptr_t(tile) - kTile * sizeof(float)));
+  }
+
   // Hands over some of them, so that each of several loops has its share.
   Upcoming take(int most) {
     Upcoming some;

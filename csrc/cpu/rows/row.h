@@ -68,18 +68,24 @@ void write_dense(const T* from, void* data, DType dtype, int64_t first, int64_t 
   }
 }
 
-// By halves, which is a shorter chain than lane by lane. No lane is NaN.
-template <class V>
-TR_INLINE auto largest_lane(V x) {
+// Joins the lanes by halves, which is a shorter chain than lane by lane.
+template <class V, class Join>
+TR_INLINE auto fold_lanes(V x, Join join) {
   using T = std::decay_t<decltype(x[0])>;
   if constexpr (sizeof(V) == 2 * sizeof(T)) {
-    return std::max(x[0], x[1]);
+    return join(T(x[0]), T(x[1]));
   } else {
     using Half = Vector<T, sizeof(V) / sizeof(T) / 2>;
     const Half low = load<Half>(&x),
                high = load<Half>(reinterpret_cast<const char*>(&x) + sizeof(Half));
-    return largest_lane(low > high ? low : high);
+    return fold_lanes(join(low, high), join);
   }
+}
+
+// No lane is NaN.
+template <class V>
+TR_INLINE auto largest_lane(V x) {
+  return fold_lanes(x, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 // The reader of a long row and the writer of its gradient: all that knows of its options.

@@ -15,10 +15,6 @@ struct Mass {
   V reference, total, moment;
 };
 
-// The square root of the smallest normal number: 1 / p^2 is finite for any p above it.
-template <class V>
-inline constexpr Real<V> kRarest = Real<V>(kSingle<V> ? 0x1p-63 : 0x1p-511);
-
 // What the gradient of each class needs to know of its row.
 template <class V>
 struct RowTerms {

@@ -96,10 +96,16 @@ TR_INLINE V less_one(V x, V exp_of_x) {
   return select(abs(x) < 0.34f, fma(x * x, exp_remainder(x), x), exp_of_x - 1);
 }
 
+// log(1 + x) for x in [0, 1], as `softplus` takes it.
+template <class V>
+TR_INLINE V log1p(V x) {
+  return fma(x * x, log1p_remainder(x), x);
+}
+
 // log(1 + exp(x)), given exp(-|x|). Within 4.5 ulp.
 template <class V>
 TR_INLINE V softplus(V x, V odds) {
-  return at_least(x, 0) + fma(odds * odds, log1p_remainder(odds), odds);
+  return at_least(x, 0) + log1p(odds);
 }
 
 template <class V>

@@ -17,13 +17,14 @@ struct Op {
   Pass forward, backward;
   std::string name = c10::str(signature.family, "_", signature.method);
   std::optional<math::Noise> noise;
-  std::bitset<kMaxOutputs> positives;  // the arguments that may have a form
+  std::bitset<kMaxOutputs> positives, chances;  // the arguments that may have a form
 
   Op(math::Signature signature, Pass forward, Pass backward)
       : signature(signature), forward(forward), backward(backward) {
     for (const math::Source source : backward.sources) {
       if (source.role == math::Source::kNoise) noise = math::Noise(source.index);
       if (source.is_positive()) positives.set(source.index);
+      if (source.role == math::Source::kChance) chances.set(source.index);
     }
     TORCH_INTERNAL_ASSERT(positives.count() <= math::kMaxForms, name, " has too many forms");
   }
@@ -56,11 +57,13 @@ using Forms = std::vector<std::optional<std::tuple<int, double, double, double>>
 inline math::Form form_of(const Op& op, const Forms& forms, size_t argument) {
   if (argument >= forms.size() || !forms[argument]) return {};
   const auto [kind, factor, low, high] = *forms[argument];
-  TORCH_CHECK_VALUE(op.positives[argument], "argument ", argument, " of ", op.name,
-                    " takes no form");
-  TORCH_CHECK_VALUE(
-      kind > math::Form::kPlain && kind <= math::Form::kSoftplus && factor == factor && low <= high,
-      "argument ", argument, " of ", op.name, " has an invalid form");
+  TORCH_CHECK_VALUE(op.positives[argument] || op.chances[argument], "argument ", argument, " of ",
+                    op.name, " takes no form");
+  const bool is_its_kind = op.chances[argument]
+                               ? kind == math::Form::kLogit
+                               : kind > math::Form::kPlain && kind <= math::Form::kSoftplus;
+  TORCH_CHECK_VALUE(is_its_kind && factor == factor && low <= high, "argument ", argument, " of ",
+                    op.name, " has an invalid form");
   return {math::Form::Kind(kind), factor, low, high};
 }
 

@@ -9,8 +9,9 @@ namespace torchreparam::ops {
 inline bool all_inside(const std::vector<Tensor>& tensors, const std::vector<int>& domains) {
   using math::Domain, math::kPassId, math::Outside;
   constexpr int kPasses[] = {
-      kPassId<Outside<Domain::kReal>>, kPassId<Outside<Domain::kNonNegative>>,
-      kPassId<Outside<Domain::kPositive>>, kPassId<Outside<Domain::kLogOfPositive>>};
+      kPassId<Outside<Domain::kReal>>,        kPassId<Outside<Domain::kNonNegative>>,
+      kPassId<Outside<Domain::kPositive>>,    kPassId<Outside<Domain::kLogOfPositive>>,
+      kPassId<Outside<Domain::kProbability>>, kPassId<Outside<Domain::kBoolean>>};
   TORCH_CHECK_VALUE(tensors.size() == domains.size(), "give one domain for each tensor");
   const OnDevice on_device(tensors);
   Launch launch;

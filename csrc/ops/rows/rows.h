@@ -93,9 +93,7 @@ class RowTensor {
     rows_.dtype = *dtype;
     rows_.is_logits = is_logits;
     rows_.options = over_rows_.options(options, is_logits, batch(), rows_.classes());
-    rows_.floor = *dtype == DType::kFloat64   ? math::kRarest<double>
-                  : *dtype == DType::kFloat16 ? 0x1p-10  // its epsilon is the lower
-                                              : math::kRarest<float>;
+    rows_.floor = math::Options{.dtype = *dtype}.rarest<double>();
   }
 
   const Rows& rows() const { return rows_; }

@@ -16,10 +16,14 @@ class Domain(NamedTuple):
     #: It takes the dtype of the result, so that rounding never leaves a draw outside it. Its family
     #: validates it, beside the other bound.
     is_bound: bool = False
+    #: It may come as a logit, and a formula takes it as a `Chance`.
+    is_chance: bool = False
 
 
 REAL = Domain(validate.REAL, (-0.5, 0.5))
 SCALE = Domain(validate.POSITIVE, (0.25, 0.35), is_positive=True)
 ABOVE_ZERO = Domain(validate.POSITIVE, (0.5, 2.0))
+CHANCE = Domain(validate.PROBABILITY, (0.1, 0.9), is_chance=True)
+BOOLEAN = Domain(validate.BOOLEAN, (0.0, 1.0))
 LOW = Domain(validate.REAL, (-2.0, -1.0), is_bound=True)
 HIGH = Domain(validate.REAL, (1.0, 2.0), is_bound=True)

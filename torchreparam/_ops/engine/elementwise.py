@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.engine.by_hand import ByHand
+from torchreparam._ops.engine.chance import Chance
 from torchreparam._ops.engine.devices import density_dtype, together, working_dtype
 from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.domains import Domain
@@ -34,7 +35,10 @@ def as_inputs(
     for at, (argument, domain) in enumerate(zip(together(arguments), domains, strict=True)):
         tensor = savable(argument) if argument.dtype == dtype else argument.to(dtype)
         form = forms[at] if at < len(forms) else None
-        inputs.append(Positive(tensor, form) if domain.is_positive else tensor)
+        if domain.is_chance:
+            inputs.append(Chance(tensor, form))
+        else:
+            inputs.append(Positive(tensor, form) if domain.is_positive else tensor)
     return inputs
 
 

@@ -16,6 +16,9 @@ from torchreparam._runtime._torch_private import has_storage, is_in_transform, o
 
 #: By the kernel's name: a function from its constants and its tensors to its outputs.
 FORMULAS: dict[str, Callable[..., Sequence[Tensor]]] = {}
+#: For a node that saves its result and not its arguments: a function from its constants, that
+#: result and the upstream gradient to the arguments' gradients.
+GRADIENTS: dict[str, Callable[..., Sequence[Tensor]]] = {}
 
 
 def differentiate(
@@ -25,6 +28,9 @@ def differentiate(
     needed: Sequence[bool],
     gradients: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
+    if name in GRADIENTS:
+        found = GRADIENTS[name](*constants, *arguments, *gradients)
+        return [each if need else None for each, need in zip(found, needed, strict=True)]
     return gradients_of(partial(FORMULAS[name], *constants), arguments, needed, gradients)
 
 

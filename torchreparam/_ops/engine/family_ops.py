@@ -9,11 +9,11 @@ from torchreparam._ops.engine.noise import NORMAL
 
 
 class FamilyOps:
-    """`formulas` is a module or an object, which must have `rsample` and `log_prob`.
+    """`formulas` is a module or an object, which must have `log_prob`, and `rsample` or `sample`.
 
     | formula | takes | gives |
     |---|---|---|
-    | `rsample` | the noise, the parameters | a draw |
+    | `rsample`, or `sample` if a draw has no gradient | the noise, the parameters | a draw |
     | `log_prob` | a value, the parameters | its log-prob |
     | `rsample_and_log_prob`, `sample_and_log_prob`, `path_only` | as `rsample` | both |
     | `through_draw`, which follows `path_only` | as `rsample`, then the draw | 0 |
@@ -52,6 +52,7 @@ class FamilyOps:
         with_draw, both = {**parameters, "value": value}, {"noise": noise, "summed": 1}
         is_linear = getattr(formulas, "has_linear_draw", False)
         self.rsample: Op = op("rsample", parameters, noise=noise, is_linear=is_linear)
+        self.sample: Op = op("sample", parameters, noise=noise) or self.rsample
         self.log_prob: Op = op("log_prob", {"value": value, **parameters}, summed=0)
         self.rsample_and_log_prob: Op | None = op("rsample_and_log_prob", parameters, **both)
         self.sample_and_log_prob: Op | None = op("sample_and_log_prob", parameters, **both)
@@ -73,7 +74,7 @@ class FamilyOps:
     def drawing(self, method: str, is_scored: bool, path_only: bool) -> Op | None:
         """The op of `sample` or `rsample`, alone or with the log-prob."""
         if not is_scored:
-            return self.rsample
+            return self.sample if method == "sample" else self.rsample
         if method == "sample":
             return self.sample_and_log_prob
         return self.path_only if path_only else self.rsample_and_log_prob

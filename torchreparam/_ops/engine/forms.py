@@ -20,6 +20,8 @@ Forms = Sequence[Form | None]
 EXP, SOFTPLUS = 2, 3
 #: The raw tensor is the value's log.
 LOG: Form = (1, 1.0, -math.inf, math.inf)
+#: The raw tensor is a probability's logit. No other argument has this form: see `chance.py`.
+LOGIT: Form = (4, 1.0, -math.inf, math.inf)
 # Past this, softplus is the identity even in float64. Below minus this it is exp, and in
 # float32 from half as far.
 _SOFTPLUS_ENDS = 40

@@ -27,6 +27,14 @@ def descending_order(scores: Tensor) -> Tensor:
     return scores.argsort(descending=True, stable=True)
 
 
+def lgamma_of_count(count: Tensor, most: int) -> Tensor:
+    """Of whole numbers from 1 to `most`, in a floating-point tensor whose last size is 1."""
+    if not is_for_onnx():
+        return count.lgamma()
+    factors = count.new_ones(most).cumsum(0)
+    return (factors.log() * (factors < count)).sum(-1, keepdim=True)
+
+
 def erfc(x: Tensor) -> Tensor:
     """onnxruntime has `erf` alone, and in float32 alone."""
     return 1 - x.float().erf().to(x.dtype) if is_for_onnx() else torch.special.erfc(x)

@@ -12,8 +12,8 @@ from torchreparam._ops.engine.saving import is_recorded
 from torchreparam._ops.engine.shards import Shards, runs_on_shards
 from torchreparam._runtime._torch_private import all_true, assert_later, is_in_transform
 
-# As `Domain` in csrc/math/formulas.h. None holds NaN, and all hold +inf.
-REAL, NON_NEGATIVE, POSITIVE, LOG_OF_POSITIVE = range(4)
+# As `Domain` in csrc/math/formulas.h. None holds NaN, and the first four hold +inf.
+REAL, NON_NEGATIVE, POSITIVE, LOG_OF_POSITIVE, PROBABILITY, BOOLEAN = range(6)
 
 
 def all_inside(tensors: Sequence[Tensor], domains: Sequence[int], message: str) -> bool:
@@ -32,14 +32,18 @@ def all_inside(tensors: Sequence[Tensor], domains: Sequence[int], message: str) 
 
 
 def inside(tensor: Tensor, domain: int) -> Tensor:
+    if domain == PROBABILITY:
+        return (tensor >= 0) & (tensor <= 1)
+    if domain == BOOLEAN:
+        return (tensor == 0) | (tensor == 1)
     bound = 0 if domain in (NON_NEGATIVE, POSITIVE) else -math.inf
     return tensor > bound if domain in (POSITIVE, LOG_OF_POSITIVE) else tensor >= bound
 
 
-def require_non_negative(scale: Tensor, message: str) -> None:
-    """Raises RuntimeError unless `scale >= 0`, with no wait for a device."""
-    if not (scale.is_cpu and all_inside((scale,), (NON_NEGATIVE,), message)):
-        require(scale >= 0, message)
+def require_inside(tensor: Tensor, domain: int, message: str) -> None:
+    """Raises RuntimeError unless the tensor lies in its domain, with no wait for a device."""
+    if not (tensor.is_cpu and all_inside((tensor,), (domain,), message)):
+        require(inside(tensor, domain), message)
 
 
 def require(condition: Tensor, message: str) -> None:

@@ -46,7 +46,7 @@ def classes(key: Tensor, rows: Rows, request: int, shape: Sequence[int]) -> Tens
 
 
 def filter_classes(rows: Rows, limits: Sequence[float | Tensor]) -> Tensor:
-    return _ops.filter_classes(*_arguments(rows), *[_as_tensor(each, rows) for each in limits])
+    return _ops.filter_classes(*_arguments(rows), *[as_tensor(each, rows) for each in limits])
 
 
 def scores(rows: Rows, request: int, value: Tensor | None) -> list[Tensor]:
@@ -64,10 +64,10 @@ def _arguments(rows: Rows) -> tuple[Tensor, Tensor | None, Tensor | None]:
     kept = rows.kept
     if kept is not None and not words.is_packed(kept):
         kept = _ops.pack_mask(kept)
-    return savable(rows.tensor), None if rows.scale is None else _as_tensor(rows.scale, rows), kept
+    return savable(rows.tensor), None if rows.scale is None else as_tensor(rows.scale, rows), kept
 
 
-def _as_tensor(numbers: float | Tensor, rows: Rows) -> Tensor:
+def as_tensor(numbers: float | Tensor, rows: Rows) -> Tensor:
     """So that a number which changes from call to call is an input of the program."""
     if isinstance(numbers, Tensor):
         return numbers

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchreparam._ops.engine.chance import rarest
 from torchreparam._ops.engine.devices import density_dtype, widest_dtype
 from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.generator import source
@@ -160,7 +161,7 @@ class Rows(NamedTuple):
         probs, log_total = weights / total.to(dtype), total.log().to(dtype)
         if self.is_logits:
             return probs, relative - log_total
-        floor = _floor(working or self.working)
+        floor = rarest(working or self.working)
         is_rare = probs < floor
         logs = torch.where(is_rare, 1.0, weights).log() - log_total
         return probs, torch.where(is_rare, math.log(floor), logs)
@@ -169,7 +170,7 @@ class Rows(NamedTuple):
         """Log-probs of weights, no lower than the floor of the weights' own dtype."""
         if self.is_logits:
             return log_probs
-        return log_probs.clamp(min=math.log(_floor(self.tensor.dtype)))
+        return log_probs.clamp(min=math.log(rarest(self.tensor.dtype)))
 
     def watched(self) -> list[Watched]:
         """A derivative is divided by a row's largest weight. Logits have no such factor."""
@@ -218,8 +219,3 @@ def _tempered(rows: Rows, scale: Tensor) -> list[Tensor]:
 
 def entropy_of(probs: Tensor, logs: Tensor) -> Tensor:
     return 0 - (probs * logs.clamp(min=LEAST_LOG)).sum(-1)
-
-
-def _floor(dtype: torch.dtype) -> float:
-    limits = torch.finfo(dtype)
-    return min(limits.eps, math.sqrt(limits.tiny))
