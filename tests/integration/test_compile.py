@@ -26,13 +26,16 @@ def traced(function, **options):
     return torch.compile(function, fullgraph=True, backend="aot_eager", **options)
 
 
-@every_program
+# Dynamic shapes take three times as long to trace, so of these the quick test has fixed ones.
+LONG = {"normal_of_scale", "tanh_normal", "log_normal", "forms", "independent", "kl", "modules"}
+
+
 @pytest.mark.parametrize(
-    ("mode", "dynamic"),
+    ("name", "mode", "dynamic"),
     [
-        ("native", True),
-        pytest.param("native", False, marks=slow),
-        pytest.param("torch", True, marks=slow),
+        pytest.param(name, *how, marks=[] if how == ("native", name not in LONG) else slow)
+        for name in PROGRAMS
+        for how in [("native", True), ("native", False), ("torch", True)]
     ],
 )
 def test_one_graph_gives_eagers_draws_and_gradients(name, mode, dynamic):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import torchreparam as tr
+from torchreparam._runtime import _backend
 
 ROOT = Path(__file__).parents[2]
 
@@ -69,6 +71,11 @@ def on_two_ranks(script, **variables):
 
 
 def test_one_rank_builds_and_replicas_stay_equal_on_their_own_noise(native, tmp_path):
+    # With the objects of the usual build, the rank that builds has only to link them.
+    built = Path(_backend.extension().__file__).parent
+    shutil.copytree(
+        built, tmp_path / "torchreparam" / built.name, ignore=shutil.ignore_patterns("*.so")
+    )
     run = on_two_ranks("examples/data_parallel.py", TORCH_EXTENSIONS_DIR=str(tmp_path))
     assert run.stderr.count("building the kernels") == 1
     lines = re.findall(r"on (\w+): first draw (\S+), parameters (\w+), (\S+) from", run.stdout)
