@@ -29,7 +29,8 @@ struct Outcomes {
   // For a product with this weight: an outcome that has none adds nothing, even if it is
   // impossible.
   TR_INLINE V gap_for(V weight) const {
-    return select((weight != 0) | (gap != kInfinity<V>), gap, 0);
+    const auto is_impossible = gap == kInfinity<V>;
+    return TR_RARELY(is_impossible) ? select(is_impossible & (weight == 0), V{}, gap) : gap;
   }
 
   TR_INLINE auto is_certain() const { return from_logit ? gap == kInfinity<V> : rare == 0; }
@@ -39,10 +40,10 @@ struct Outcomes {
     return from_logit ? gap_for(rare) : select(rare < floor, gap + 1, gap);
   }
 
-  // These two give the gradient of the argument: from those of log(rare) and log(common), and from
-  // that of the probability of 1.
+  // These two give the gradient of the argument: from those of log(rare) and log(common), which sum
+  // to 1, and from that of the probability of 1.
   TR_INLINE V from_logs(V of_rare, V of_common) const {
-    if (from_logit) return towards_one(of_common * rare - of_rare * common);
+    if (from_logit) return towards_one(rare - of_rare);
     return towards_one(of_common / common - select(rare < floor, V{}, of_rare / rare));
   }
 

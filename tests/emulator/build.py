@@ -47,6 +47,7 @@ KERNEL = [
     "-D__forceinline__=inline",
     *(["-march=native"] if platform.machine() == "x86_64" else []),
 ]
+NORMAL = ["-DTR_FAMILY=NormalOps"]
 SANITIZERS = [
     "-g1",
     "-fsanitize=address,undefined,float-cast-overflow",
@@ -69,7 +70,8 @@ def build(*, sanitize=False, mutation=None):
     library = f"{mutation[0] if mutation else variant}/{MODULE}.so"
     overlay = mutate(*mutation) if mutation else None
     for stem, source, macros in kernel_units():
-        if overlay and mutation[1] in included_by(source):
+        # Of the families, the Normal's kernels alone get the fault: the mutants' tests use no other.
+        if overlay and mutation[1] in included_by(source) and macros in ([], NORMAL):
             own = overlay / source.relative_to(CSRC)
             units[f"{overlay.name}/{stem}.o"] = (
                 own if own.exists() else source,
@@ -78,13 +80,15 @@ def build(*, sanitize=False, mutation=None):
         else:
             units[f"{variant}/{stem}.o"] = source, [*flags, *macros, f"-I{CSRC}"]
 
+    # The linker keeps the first copy of an inline function, and that has to be the mutant's.
+    objects = sorted(units, key=lambda target: target.startswith(f"{variant}/"))
     compiler = toolchain.find_compiler()
     libraries = [f"-L{TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"]
     lines = [
         f"rule compile\n  command = {compiler} -MMD -MF $out.d $flags -c $in -o $out",
         "  depfile = $out.d",
         f"rule link\n  command = {compiler} -shared $in -o $out $flags",
-        f"build {library}: link {' '.join(units)}",
+        f"build {library}: link {' '.join(objects)}",
         f"  flags = {shlex.join(libraries + (SANITIZERS if sanitize else []))}",
     ]
     for target, (source, own_flags) in units.items():

@@ -194,6 +194,39 @@ def test_it_follows_its_parameter_and_an_assignment(name):
         assert_close(q.entropy(), td.Bernoulli(**{other: given}).entropy())
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_an_edit_of_the_attribute_that_was_not_given_counts(mode):
+    with mode():
+        p, q = tr.Bernoulli(logits=torch.zeros(2)), tr.Bernoulli(torch.full((2,), 0.5))
+        p.probs[0], q.logits[0] = 0, -5
+        assert p.sample((50,)).sum(0).ne(0).tolist() == [False, True]
+        for each in q, copy.copy(q):
+            assert_close(each.log_prob(T(1.0)), T([-5.0, 0.0]).sigmoid().log())
+
+
+def test_a_gradient_to_the_attribute_that_was_not_given_is_torchs_or_an_error():
+    q, one = tr.Bernoulli(parameter()), T(1.0, dtype=F64)
+    logits = q.logits
+    assert torch.autograd.grad(logits.sum(), logits)[0].eq(1).all()
+    with pytest.raises(RuntimeError, match="don't compute from `logits`"):
+        torch.autograd.grad((q.log_prob(one) + logits).sum(), logits)
+    q.logits.register_hook(torch.zeros_like)
+    with pytest.raises(RuntimeError, match="don't compute from `logits`"):
+        q.log_prob(one)
+
+
+@pytest.mark.cpu_only
+def test_autocast_widens_its_scores_as_it_does_torchs():
+    logits = torch.randn(2, 784).bfloat16()
+    ours, theirs = (each.Independent(each.Bernoulli(logits=logits), 1) for each in (tr, td))
+    with torch.autocast("cpu"):
+        value, log_prob = ours.sample_and_log_prob()
+        assert value.dtype == torch.bfloat16
+        assert_close([log_prob, ours.log_prob(value)], [theirs.log_prob(value)] * 2)
+        found = ours.entropy()
+    assert_close(found, td.Bernoulli(logits=logits.float()).entropy().sum(-1))
+
+
 def test_a_subclass_may_have_logits_of_its_own():
     class Shifted(tr.Bernoulli):
         @property

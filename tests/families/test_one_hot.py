@@ -152,6 +152,20 @@ def test_after_a_step_of_its_logits_it_is_an_error_and_not_stale(unimix):
         q.rsample()
 
 
+def test_a_subclass_may_mix_by_hand_and_keep_a_unimix_of_its_own():
+    def by_hand(base):
+        class Mixed(base):
+            def __init__(self, logits):
+                super().__init__(logits=mixed("logits", logits, 0.01).log())
+                self.unimix = 0.01
+
+        return Mixed(logits).rsample()
+
+    logits, costs = parameter(), torch.randn(3, 5, dtype=F64)
+    values = by_hand(Straight), by_hand(td.OneHotCategoricalStraightThrough)
+    assert_close(*(torch.autograd.grad(each, logits, costs) for each in values))
+
+
 def test_a_subclass_that_overrides_sample_is_heard():
     class Greedy(Straight):
         def sample(self, sample_shape=()):

@@ -1,4 +1,4 @@
-"""Refuses to give a Categorical's attribute a gradient that lacks the part of its methods.
+"""Refuses to give `logits` or `probs` a gradient that lacks the part of the methods.
 
 torch's methods compute from `logits` and `probs`. Ours compute from the tensor that was given, so
 only a caller's own use of an attribute sends it a gradient.
@@ -17,7 +17,10 @@ def guard(attribute: Tensor, name: str, bypassed: Collection[str]) -> None:
     """`bypassed` comes to hold the attributes that torch's methods would have computed from."""
     if attribute.grad_fn is None:
         return
-    upstream = next(node for node, _ in attribute.grad_fn.next_functions if node is not None)
+    # There is none behind a view that was taken with gradients off.
+    upstream = next(
+        (node for node, _ in attribute.grad_fn.next_functions if node is not None), None
+    )
     own = weakref.ref(attribute)
 
     @unserializable_hook
@@ -25,7 +28,7 @@ def guard(attribute: Tensor, name: str, bypassed: Collection[str]) -> None:
         # A backward pass that stops at the attribute was asked for its gradient.
         tensor = own()
         if name in bypassed and tensor is not None:
-            if not will_run(upstream):
+            if upstream is not None and not will_run(upstream):
                 raise _refusal(name)
             refuse_watchers(tensor, name, True)
 

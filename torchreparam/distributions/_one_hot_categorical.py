@@ -35,8 +35,10 @@ class OneHotCategorical(Family, td.OneHotCategorical, Lacking, parameters=("logi
     tensor([0.9500, 0.0500])
     """
 
-    unimix: float = 0.0
     _categorical: Categorical
+    _unimix = 0.0
+    #: The mixed probabilities that the Categorical was given, which need no normalising.
+    _mixed: Tensor | None = None
     _instead = dict.fromkeys(
         ("rsample", "rsample_and_log_prob"),
         "use OneHotCategoricalStraightThrough, or sample_and_log_prob and torchreparam.reinforce",
@@ -60,23 +62,24 @@ class OneHotCategorical(Family, td.OneHotCategorical, Lacking, parameters=("logi
             mixed = Rows(_shares(given, float(unimix)), False, dtype=given.result_dtype)
             inner._hold(mixed, public=False)
             inner._watch({given.name: given.tensor})
-        self.unimix = unimix
+            self._unimix, self._mixed = unimix, mixed.tensor
         self._start(inner.batch_shape, torch.Size((inner._num_events,)), validate_args)
 
     @property
     def mode(self) -> Tensor:
-        inner = self._inner()
+        inner = self._categorical
         return _one_hot(inner.mode, inner._held())
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Any:
         new = blank(self, OneHotCategorical, _instance)
-        new.unimix, new._categorical = self.unimix, self._categorical.expand(batch_shape)
+        new._unimix, new._mixed = self._unimix, self._mixed
+        new._categorical = self._categorical.expand(batch_shape)
         return self._expanded(new, new._categorical.batch_shape, self._event_shape)
 
     def sample(
         self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
     ) -> Tensor:
-        inner = self._inner()
+        inner = self._categorical
         return _one_hot(inner.sample(sample_shape, generator=generator), inner._held())
 
     def sample_and_log_prob(
@@ -85,7 +88,7 @@ class OneHotCategorical(Family, td.OneHotCategorical, Lacking, parameters=("logi
         """One-hot rows, and their log-probs, which carry the score-function gradient."""
         if self._overrides("sample", "log_prob"):
             return draw_then_score(self, DrawRequest("sample", True, sample_shape, generator))
-        inner = self._inner()
+        inner = self._categorical
         index, log_prob = inner.sample_and_log_prob(sample_shape, generator=generator)
         return _one_hot(index, inner._held()), log_prob
 
@@ -99,33 +102,27 @@ class OneHotCategorical(Family, td.OneHotCategorical, Lacking, parameters=("logi
                 f"value must end in the {self._event_shape[0]} classes, but has shape "
                 f"{tuple(value.shape)}"
             )
-        return self._inner().log_prob(value.detach().max(-1).indices)
+        return self._categorical.log_prob(value.detach().max(-1).indices)
 
     def entropy(self) -> Tensor:
-        return self._inner().entropy()
+        return self._categorical.entropy()
 
     def __getstate__(self) -> dict[str, Any]:
-        arguments = {"unimix": self.unimix, "categorical": self._categorical}
-        return pickling.state_of(self, arguments, ("unimix", "_categorical", "_event_shape"))
+        arguments = {"unimix": self._unimix, "categorical": self._categorical}
+        own = "_unimix", "_mixed", "_categorical", "_event_shape"
+        return pickling.state_of(self, arguments, own)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         pickling.restore(self, "OneHotCategorical", state)
-        self.unimix, self._categorical = state["unimix"], state["categorical"]
+        self._unimix, self._categorical = state["unimix"], state["categorical"]
         self._event_shape = self._categorical.param_shape[-1:]
 
     def _shown(self) -> dict[str, object]:
         shown = self._categorical._shown()
-        return {**shown, "unimix": self.unimix} if self.unimix else shown
+        return {**shown, "unimix": self._unimix} if self._unimix else shown
 
     def _validate_parameters(self) -> None:
         """The Categorical has done so."""
-
-    def _inner(self) -> Categorical:
-        """What the methods compute from."""
-        if not self._own_parameters:
-            return self._categorical
-        name = self._own_parameters[0]
-        return Categorical(**{name: getattr(self, name)}, validate_args=False)
 
 
 class OneHotCategoricalStraightThrough(OneHotCategorical, td.OneHotCategoricalStraightThrough):
@@ -144,8 +141,8 @@ class OneHotCategoricalStraightThrough(OneHotCategorical, td.OneHotCategoricalSt
         """Exactly one-hot, and the draw that `sample` gives."""
         if self._overrides("sample"):
             value = draw(self, DrawRequest("sample", False, sample_shape, generator))[0]
-            return value + displacement(self.probs)
-        return self._carrying(self._inner().sample(sample_shape, generator=generator))
+            return value + displacement(self._categorical.probs)
+        return self._carrying(self._categorical.sample(sample_shape, generator=generator))
 
     def rsample_and_log_prob(
         self,
@@ -159,18 +156,18 @@ class OneHotCategoricalStraightThrough(OneHotCategorical, td.OneHotCategoricalSt
         if self._overrides("sample", "log_prob") or not is_own or "rsample" in vars(self):
             asked = DrawRequest("rsample", True, sample_shape, generator, None, path_only)
             return draw_then_score(self, asked)
-        index, log_prob = self._inner().sample_and_log_prob(sample_shape, generator=generator)
+        index, log_prob = self._categorical.sample_and_log_prob(sample_shape, generator=generator)
         value = self._carrying(index)
         # It stays in the graph, so that a loss of the log-prob alone has a backward.
         return value, log_prob.detach() + 0 * value[..., 0] if path_only else log_prob
 
     def _carrying(self, index: Tensor) -> Tensor:
-        inner = self._inner()
+        inner = self._categorical
         rows = inner._held()
         if not (is_recorded() or has_derivative(rows.tensor)):
             return _one_hot(index, rows)
         inner._bypass(uses_probs=True)
-        is_mixed = self.unimix > 0 and inner is self._categorical and not inner._public
+        is_mixed = rows.tensor is self._mixed and not inner._public
         shares = rows.tensor if is_mixed else _shares(rows, 0.0)
         return ops.straight_through(shares, index).to(rows.result_dtype)
 
@@ -185,16 +182,12 @@ def _shares(rows: Rows, unimix: float) -> Tensor:
 
 
 def _one_hot(index: Tensor, rows: Rows) -> Tensor:
-    zeros = index.new_zeros((*index.shape, rows.tensor.shape[-1]), dtype=rows.result_dtype)
-    return zeros.scatter_(-1, index.unsqueeze(-1), 1.0)
+    zeros = index.new_zeros((), dtype=rows.result_dtype).expand(*index.shape, rows.tensor.shape[-1])
+    return zeros.scatter(-1, index.unsqueeze(-1), 1.0)
 
 
 def _kl(p: td.OneHotCategorical, q: td.OneHotCategorical) -> Tensor:
-    pair = [
-        each._inner() if isinstance(each, OneHotCategorical) else each._categorical
-        for each in (p, q)
-    ]
-    return divergence(*pair)
+    return divergence(p._categorical, q._categorical)
 
 
 register(OneHotCategorical, td.OneHotCategorical, _kl)

@@ -26,7 +26,7 @@ from torchreparam._runtime._torch_private import has_saved_tensor_hooks
 from torchreparam.distributions._categorical import Categorical
 
 
-class _Logs(ExpRelaxedCategorical):
+class _ExpRelaxed(ExpRelaxedCategorical):
     """The law of a draw's log. As in torch, it is the `base_dist`, and holds the parameters."""
 
     _categorical: Categorical
@@ -36,9 +36,9 @@ class _Logs(ExpRelaxedCategorical):
         td.Distribution.__init__(self, batch_shape, categorical.param_shape[-1:], False)
         self._validate_args = categorical._validate_args
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "_Logs":
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "_ExpRelaxed":
         categorical = self._categorical.expand(batch_shape)
-        return _Logs(self.temperature, categorical, categorical.batch_shape)
+        return _ExpRelaxed(self.temperature, categorical, categorical.batch_shape)
 
     def rsample(
         self, sample_shape: Sequence[int] = EMPTY, *, generator: torch.Generator | None = None
@@ -77,6 +77,7 @@ class _Logs(ExpRelaxedCategorical):
     def _density(
         self,
         given: Tensor,
+        *,
         is_log: bool,
         of_logs: bool = False,
         is_still: bool = False,
@@ -128,7 +129,7 @@ class RelaxedOneHotCategorical(
     (tensor([0., 1.]), tensor(True))
     """
 
-    base_dist: _Logs
+    base_dist: _ExpRelaxed
     #: An object that stands for these parameters in the draws' records.
     _maker: object
 
@@ -147,7 +148,7 @@ class RelaxedOneHotCategorical(
             shape = common_shape(temperature=temperature.shape[:-1], batch=categorical.batch_shape)
             if shape != categorical.batch_shape:
                 categorical = categorical.expand(shape)
-        self._hold(_Logs(temperature, categorical, categorical.batch_shape), set())
+        self._hold(_ExpRelaxed(temperature, categorical, categorical.batch_shape), set())
         self._start(categorical.batch_shape, self.base_dist.event_shape, validate_args)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Any:
@@ -186,10 +187,12 @@ class RelaxedOneHotCategorical(
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         pickling.restore(self, "RelaxedOneHotCategorical", state)
-        self._hold(_Logs(state["temperature"], state["categorical"], self._batch_shape), set())
+        self._hold(
+            _ExpRelaxed(state["temperature"], state["categorical"], self._batch_shape), set()
+        )
         self._event_shape = self.base_dist.event_shape
 
-    def _hold(self, base: _Logs, maker: object) -> None:
+    def _hold(self, base: _ExpRelaxed, maker: object) -> None:
         self.base_dist, self.transforms, self._maker = base, [td.ExpTransform()], maker
 
     def _shown(self) -> dict[str, object]:
@@ -200,19 +203,15 @@ class RelaxedOneHotCategorical(
     def _validate_parameters(self) -> None:
         """The constructor has done so."""
 
-    def _base(self) -> _Logs:
+    def _base(self) -> _ExpRelaxed:
         """What the methods compute from."""
         base = self.base_dist
-        if not isinstance(base, _Logs) or [*map(type, self.transforms)] != [td.ExpTransform]:
+        if not isinstance(base, _ExpRelaxed) or [*map(type, self.transforms)] != [td.ExpTransform]:
             raise TypeError(
                 "a RelaxedOneHotCategorical must keep its base_dist and its transforms: use a "
                 "TransformedDistribution for any others"
             )
-        if type(self).temperature is _TEMPERATURE and not self._own_parameters:
-            return base
-        own = {name: getattr(self, name) for name in self._own_parameters[:1]}
-        categorical = Categorical(**own, validate_args=False) if own else base._categorical
-        return _Logs(self.temperature, categorical, self._batch_shape)
+        return base
 
     def _drawn(self, asked: DrawRequest) -> tuple[Tensor, Any]:
         if asked.noise is not None:
@@ -235,7 +234,7 @@ class RelaxedOneHotCategorical(
             logs = concrete.behind(value, logs)
         return value, base._density(logs, is_log=True, is_still=asked.path_only, dtype=dtype)
 
-    def _own_logs(self, base: _Logs, value: Tensor) -> tuple[Tensor, Tensor] | None:
+    def _own_logs(self, base: _ExpRelaxed, value: Tensor) -> tuple[Tensor, Tensor] | None:
         """If `value` may be a draw of this distribution: its logs, and whether it is one."""
         shape, (numbers, given) = self._batch_shape + self._event_shape, _given(base)
         if value.shape[max(value.dim() - len(shape), 0) :] != shape:
@@ -256,10 +255,7 @@ class RelaxedOneHotCategorical(
         return logs, own_draws.is_unchanged(origin, value, again, given)
 
 
-_TEMPERATURE = RelaxedOneHotCategorical.temperature
-
-
-def _given(base: _Logs) -> tuple[Any, list[Tensor]]:
+def _given(base: _ExpRelaxed) -> tuple[Any, list[Tensor]]:
     """The numbers and the tensors that a draw depends on."""
     rows, temperature = base._categorical._held().tensor, base.temperature
     return (

@@ -22,7 +22,7 @@ struct Bernoulli {
   template <class V>
   static TR_INLINE V log_mass(const Outcomes<V>& of, V value) {
     const V weight = of.rare_part(value);
-    return of.log_common - weight * of.gap_for(weight);
+    return of.log_common - unless_masked(weight, weight * of.gap);
   }
 
   template <class V>

@@ -16,10 +16,10 @@ from torchreparam._ops.engine.keyed import key_for
 from torchreparam._ops.engine.left_out import by_row
 from torchreparam._ops.engine.library import define_op, library
 from torchreparam._ops.engine.noise import SIGNED_UNIFORM, drawn_noise
-from torchreparam._ops.formulas.elementary import displacement
 from torchreparam._ops.rows import registered
 from torchreparam._ops.rows.row import Rows
 from torchreparam._runtime._backend import ROWS
+from torchreparam._runtime._torch_private import is_in_transform
 
 # As `SoftmaxKind` in csrc/ops/rows/softmax.h. A hard result has the soft one's gradient.
 SOFT, HARD, LOG = range(3)
@@ -115,8 +115,11 @@ def gumbel(noise: Tensor) -> Tensor:
 def straight_through(shares: Tensor, index: Tensor) -> Tensor:
     """One-hot rows of these classes, with the gradient of `shares`, which broadcasts to them."""
     index = index.unsqueeze(-1)
-    zeros = displacement(shares).expand(*index.shape[:-1], shares.shape[-1])
-    return zeros.scatter_add(-1, index, shares.new_ones(()).expand(index.shape))
+    shares = shares.expand(*index.shape[:-1], -1)
+    zeros = shares - shares.detach()  # A row that can be drawn from is finite.
+    # Under `vmap`, the classes may have a batch that the shares lack.
+    add = zeros.scatter_add if is_in_transform() else zeros.scatter_add_
+    return add(-1, index, shares.new_ones(()).expand(index.shape))
 
 
 def _gradients(
