@@ -70,7 +70,7 @@ def build(*, sanitize=False, mutation=None):
     library = f"{mutation[0] if mutation else variant}/{MODULE}.so"
     overlay = mutate(*mutation) if mutation else None
     for stem, source, macros in kernel_units():
-        # Of the families, the Normal's kernels alone get the fault: the mutants' tests use no other.
+        # Of the families, only the Normal's kernels get the fault, which is enough to show it.
         if overlay and mutation[1] in included_by(source) and macros in ([], NORMAL):
             own = overlay / source.relative_to(CSRC)
             units[f"{overlay.name}/{stem}.o"] = (
