@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchreparam._ops.engine.distributed import in_whole_rows
 from torchreparam._ops.engine.fallback import GRADIENTS, needs_formula
 from torchreparam._ops.engine.generator import check_generator
 from torchreparam._ops.engine.keyed import key_for
@@ -79,7 +80,8 @@ def _is_by_row(rows: Rows) -> bool:
 
 def by_formula(rows: Rows, noise: Tensor | None, kind: int, unimix: float) -> Tensor:
     """In the working dtype. Here the scale may broadcast against the logits in any way."""
-    rows, scale = rows.to(rows.working), rows.scale
+    rows, scale = rows.over(in_whole_rows(rows.tensor)).to(rows.working), rows.scale
+    noise = None if noise is None else in_whole_rows(noise)
     if noise is None:
         (shares,) = by_row(lambda own: [own.tensor.softmax(-1)], [Rows(rows.plain().tensor, True)])
         return shares * (1 - unimix) + unimix / shares.shape[-1] if unimix else shares
@@ -115,7 +117,7 @@ def gumbel(noise: Tensor) -> Tensor:
 def straight_through(shares: Tensor, index: Tensor) -> Tensor:
     """One-hot rows of these classes, with the gradient of `shares`, which broadcasts to them."""
     index = index.unsqueeze(-1)
-    shares = shares.expand(*index.shape[:-1], -1)
+    shares = in_whole_rows(shares).expand(*index.shape[:-1], -1)
     zeros = shares - shares.detach()  # A row that can be drawn from is finite.
     # Under `vmap`, the classes may have a batch that the shares lack.
     add = zeros.scatter_add if is_in_transform() else zeros.scatter_add_
