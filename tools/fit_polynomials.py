@@ -1,17 +1,27 @@
-"""Fit the polynomials of csrc/math/ and write them to csrc/math/special/polynomials.h.
+"""Fit the polynomials of csrc/math/, and write them for the kernels and for plain torch.
 
 Each is the Chebyshev interpolant of a smooth remainder, which is within a small factor of the
 best polynomial of its degree. Run `python tools/fit_polynomials.py`, then `make format`.
 """
 
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import count
 from pathlib import Path
 
 import mpmath
 from mpmath import mpf
 
-HEADER = Path(__file__).parent.parent / "csrc" / "math" / "special" / "polynomials.h"
+ROOT = Path(__file__).parent.parent
+HEADER = ROOT / "csrc" / "math" / "special" / "polynomials.h"
+MODULE = ROOT / "torchreparam" / "_ops" / "formulas" / "polynomials.py"
+NOTICE = "Written by tools/fit_polynomials.py: change that script, not this file."
+# For floats and then doubles: the digits to write, and C++'s suffix.
+WIDTHS = (9, "f"), (17, "")
+#: A polynomial's coefficients from the lowest, and its error.
+Terms = tuple[list[float], float]
 
 
 @dataclass(frozen=True)
@@ -78,25 +88,110 @@ FITS = (
 )
 
 
-def render(fit: Fit) -> str:
-    branches = []
-    for terms, digits, suffix in ((fit.float_terms, 9, "f"), (fit.double_terms, 17, "")):
-        coefficients, error = mpmath.chebyfit(fit.function, fit.domain, terms, error=True)
-        listed = ", ".join(f"{float(c):.{digits - 1}e}{suffix}" for c in reversed(coefficients))
-        branches.append(f"    // Fitted to {float(error):.1e}.\n    return horner(x, {listed});\n")
+def in_inverse(name: str, meaning: str, function: Callable[[mpf], mpf]) -> Fit:
+    def quotient(x: mpf) -> mpf:
+        a = 1 / max(x, mpf(10) ** -20) - 1
+        return (a + 1) * function(a)
+
+    return Fit(name, f"({meaning}) / x with x = 1 / (a + 1)", quotient, (0, 0.5), 10, 22)
+
+
+# Plain torch has these too.
+STIRLING_FITS = (
+    in_inverse(
+        "stirling_quotient",
+        "lgamma(a) - (a - 1/2) log(a) + a - log(2 pi) / 2",
+        lambda a: (
+            mpmath.loggamma(a) - (a - 0.5) * mpmath.log(a) + a - mpmath.log(2 * mpmath.pi) / 2
+        ),
+    ),
+    in_inverse(
+        "digamma_quotient",
+        "a (digamma(a) - log(a)) + 1/2",
+        lambda a: a * (mpmath.psi(0, a) - mpmath.log(a)) + 0.5,
+    ),
+    in_inverse(
+        "trigamma_quotient",
+        "a^2 trigamma(a) - a - 1/2",
+        lambda a: a * a * mpmath.psi(1, a) - a - 0.5,
+    ),
+)
+# For floats and then doubles: the least concentration, the highest power of its inverse, and the
+# error that each power may add.
+SLOPE_SERIES = (4, 5, 5e-8), (8, 10, 2e-13)
+
+
+def interpolant(function: Callable[[mpf], mpf], domain: tuple[float, float], terms: int) -> Terms:
+    coefficients, error = mpmath.chebyfit(function, domain, terms, error=True)
+    return [float(mpmath.chop(each, 1e-40)) for each in reversed(coefficients)], float(error)
+
+
+def slope_series(least: int, highest: int, tolerance: float) -> list[list[float]]:
+    """(G₀ - 1) / t and each later Gₖ, on [-1, 1]. See csrc/math/special/gamma_slope.h."""
+    first = [mpmath.bernoulli(n) / mpmath.factorial(n) for n in range(70)]  # t / (exp(t) - 1)
+    taylor, found = first, []
+    for power in range(highest + 1):
+        own = (taylor if power else taylor[1:])[::-1]
+        fits = (interpolant(partial(mpmath.polyval, own), (-1, 1), n) for n in count(1))
+        found.append(next(each for each, error in fits if error < tolerance * least**power))
+        over_t = [n * each for n, each in enumerate(taylor)][2:]
+        taylor = [mpmath.fdot(over_t[: n + 1], first[n::-1]) for n in range(len(over_t))]
+    return found
+
+
+def horner(x: str, coefficients: list[float], digits: int, suffix: str) -> str:
+    return f"horner({x}, {', '.join(f'{each:.{digits - 1}e}{suffix}' for each in coefficients)})"
+
+
+def function(comment: str, signature: str, branches: list[str]) -> str:
     return (
-        f"// {fit.meaning}, for x in [{fit.domain[0]}, {fit.domain[1]}].\n"
-        f"template <class V>\nTR_INLINE V {fit.name}(V x) {{\n"
+        f"// {comment}\ntemplate <class V>\nTR_INLINE V {signature} {{\n"
         f"  if constexpr (kSingle<V>) {{\n{branches[0]}  }} else {{\n{branches[1]}  }}\n}}\n"
     )
 
 
+def fitted(fit: Fit) -> list[Terms]:
+    return [interpolant(fit.function, fit.domain, n) for n in (fit.float_terms, fit.double_terms)]
+
+
+def render(fit: Fit) -> str:
+    branches = [
+        f"    // Fitted to {error:.1e}.\n    return {horner('x', coefficients, *width)};\n"
+        for (coefficients, error), width in zip(fitted(fit), WIDTHS, strict=True)
+    ]
+    comment = f"{fit.meaning}, for x in [{fit.domain[0]}, {fit.domain[1]}]."
+    return function(comment, f"{fit.name}(V x)", branches)
+
+
+def render_slope(series: list[list[list[float]]]) -> str:
+    branches = []
+    for (first, *middle, last), width in zip(series, WIDTHS, strict=True):
+        lines = [f"V sum = {horner('t', last, *width)};"]
+        lines += [f"sum = fma(sum, inverse, {horner('t', each, *width)});" for each in middle[::-1]]
+        lines += [f"return fma(sum, inverse, t * {horner('t', first, *width)});"]
+        branches.append("".join(f"    {line}\n" for line in lines))
+    comment = "The series of gamma_slope.h in the inverse of the concentration, for t in [-1, 1]."
+    return function(comment, "slope_series(V t, V inverse)", branches)
+
+
+def render_module(series: list[list[list[float]]]) -> str:
+    tables = {fit.name.upper(): [each for each, _ in fitted(fit)] for fit in STIRLING_FITS}
+    lines = [f"{name} = {table}" for name, table in {**tables, "SLOPE_SERIES": series}.items()]
+    rows = [textwrap.fill(line, 100, subsequent_indent="    ") for line in lines]
+    return (
+        f'"""{NOTICE}\n\nEach is as in csrc/math/special/polynomials.h: for float32, and then for '
+        'float64.\n"""\n\n# fmt: off\n' + "\n".join(rows) + "\n"
+    )
+
+
 def main() -> None:
-    mpmath.mp.dps = 60
+    mpmath.mp.dps = 80
+    series = [slope_series(*each) for each in SLOPE_SERIES]
+    MODULE.write_text(render_module(series))
     HEADER.write_text(
-        "// Written by tools/fit_polynomials.py: change that script, not this file.\n"
+        f"// {NOTICE}\n"
         '#pragma once\n\n#include "math/lanes.h"\n\nnamespace torchreparam::math {\n\n'
-        + "\n".join(map(render, FITS))
+        + "\n".join([*map(render, FITS + STIRLING_FITS), render_slope(series)])
         + "\n}  // namespace torchreparam::math\n"
     )
 

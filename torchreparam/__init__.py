@@ -9,7 +9,10 @@ from torchreparam._linear import linear_log_prob_and_entropy
 from torchreparam._runtime._backend import backend, use_backend
 from torchreparam.distributions import (
     Bernoulli,
+    Beta,
     Categorical,
+    Dirichlet,
+    Gamma,
     Independent,
     Laplace,
     LogNormal,
@@ -18,6 +21,7 @@ from torchreparam.distributions import (
     OneHotCategorical,
     OneHotCategoricalStraightThrough,
     RelaxedOneHotCategorical,
+    StudentT,
     TanhNormal,
     kl_divergence,
 )
@@ -25,8 +29,11 @@ from torchreparam.distributions._normal import normal
 
 __all__ = [
     "Bernoulli",
+    "Beta",
     "Categorical",
+    "Dirichlet",
     "Exp",
+    "Gamma",
     "Independent",
     "Laplace",
     "LogNormal",
@@ -36,6 +43,7 @@ __all__ = [
     "OneHotCategoricalStraightThrough",
     "RelaxedOneHotCategorical",
     "Softplus",
+    "StudentT",
     "TanhNormal",
     "backend",
     "distributions",

@@ -26,7 +26,10 @@ except ModuleNotFoundError as error:
 
 __all__ = [
     "Bernoulli",
+    "Beta",
     "Categorical",
+    "Dirichlet",
+    "Gamma",
     "Independent",
     "Laplace",
     "LogNormal",
@@ -35,6 +38,7 @@ __all__ = [
     "OneHotCategorical",
     "OneHotCategoricalStraightThrough",
     "RelaxedOneHotCategorical",
+    "StudentT",
     "TanhNormal",
 ]
 
@@ -64,6 +68,22 @@ class LogNormal(_Events, _tr.LogNormal, _pyro.LogNormal):
 
 class Laplace(_Events, _tr.Laplace, _pyro.Laplace):
     """`torchreparam.Laplace`, as a Pyro distribution."""
+
+
+class Gamma(_Events, _tr.Gamma, _pyro.Gamma):
+    """`torchreparam.Gamma`, as a Pyro distribution."""
+
+
+class Beta(_Events, _tr.Beta, _pyro.Beta):
+    """`torchreparam.Beta`, as a Pyro distribution."""
+
+
+class Dirichlet(_Events, _tr.Dirichlet, _pyro.Dirichlet):
+    """`torchreparam.Dirichlet`, as a Pyro distribution."""
+
+
+class StudentT(_Events, _tr.StudentT, _pyro.StudentT):
+    """`torchreparam.StudentT`, as a Pyro distribution."""
 
 
 class Categorical(_Events, _tr.Categorical, _pyro.Categorical):

@@ -22,6 +22,7 @@ void run(const Map* maps, int64_t count);
 void philox_words(const math::Key& key, int64_t count, uint32_t* words);
 
 void run(const NoiseRuns& runs);
+void run(const GammaDraws& draws);
 
 const char* instruction_set();
 

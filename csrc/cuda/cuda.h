@@ -15,6 +15,7 @@ void run(const Map* maps, int64_t count);
 
 void philox_words(const math::Key& key, int64_t count, uint32_t* words);
 void run(const NoiseRuns& runs);
+void run(const GammaDraws& draws);
 
 // Only one library has the loops of csrc/cuda/rows/, so each of them has to be weak. These return
 // runtime::faults().

@@ -7,7 +7,7 @@
 namespace torchreparam {
 
 inline constexpr int kMaxDims = 16;
-inline constexpr int kMaxInputs = 12;
+inline constexpr int kMaxInputs = 13;
 inline constexpr int kMaxOutputs = 6;
 
 constexpr int size_of(DType dtype) {
@@ -104,6 +104,14 @@ struct NoiseRuns {
   const int64_t* starts;
   int64_t count, length;
   void* noise;
+};
+
+// Turns each of a dense array of concentrations into the relative log of a Gamma draw, in place.
+struct GammaDraws {
+  const int64_t* key;
+  bool in_double;
+  int64_t count;
+  void* data;
 };
 
 TR_INLINE math::Key load_key(const int64_t* key, uint32_t stream) {

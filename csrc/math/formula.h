@@ -71,6 +71,15 @@ struct Options {
     return dtype == DType::kFloat16 ? 0x1p-14f : kSmallestNormal<float>;
   }
 
+  // The largest result below 1.
+  template <class V>
+  TR_INLINE Real<V> below_one() const {
+    if (dtype == DType::kFloat64) return Real<V>(1 - 0x1p-53);
+    return 1 - (dtype == DType::kFloat32   ? 0x1p-24f
+                : dtype == DType::kFloat16 ? 0x1p-11f
+                                           : 0x1p-8f);
+  }
+
   // The least probability whose log is a result. For float16 it is the epsilon, which is smaller
   // than the root that kRarest would be.
   template <class V>
@@ -122,6 +131,11 @@ TR_INLINE V unless_masked(V grad, V term) {
   return select(grad != 0, term, 0);
 }
 
+template <class V>
+TR_INLINE V masked_product(V grad, V factor) {
+  return unless_masked(grad, grad * factor);
+}
+
 // Whether a gradient can pass through a draw that moves by `stretch` for each unit of noise. It is
 // divided by that on the way in and multiplied on the way out, and must stay in range meanwhile.
 template <class V>
@@ -151,6 +165,10 @@ TR_INLINE Results<V, 1 + sizeof...(More)> results(V first, More... more) {
 
 // The base of a backward formula so short that masking all its results would show in its time.
 struct MasksItself {};
+
+// The base of a formula so long that a loop should hold one copy of it: it has enough independent
+// steps to hide their latency, and more copies would only add to the build.
+struct Lengthy {};
 
 // The forward formula of an op that is there for its gradient: how far an argument is from itself.
 struct Zero {

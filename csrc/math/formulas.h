@@ -2,9 +2,12 @@
 #pragma once
 
 #include "math/families/bernoulli.h"
+#include "math/families/beta.h"
+#include "math/families/gamma.h"
 #include "math/families/laplace.h"
 #include "math/families/log_normal.h"
 #include "math/families/normal.h"
+#include "math/families/student_t.h"
 #include "math/families/tanh_normal.h"
 #include "math/pass.h"
 
@@ -13,8 +16,8 @@ namespace torchreparam::math {
 template <class... First, class... Second>
 List<First..., Second...> operator+(List<First...>, List<Second...>);
 
-using Ops =
-    decltype(NormalOps{} + TanhNormalOps{} + LogNormalOps{} + LaplaceOps{} + BernoulliOps{});
+using Ops = decltype(NormalOps{} + TanhNormalOps{} + LogNormalOps{} + LaplaceOps{} +
+                     BernoulliOps{} + GammaOps{} + BetaOps{} + StudentTOps{});
 
 template <Noise kKind>
 struct Draw {

@@ -194,4 +194,9 @@ struct BackwardPass<Formula, std::index_sequence<kInput...>> {
   }
 };
 
+template <class Pass>
+inline constexpr bool kIsLengthy = std::is_base_of_v<Lengthy, Pass>;
+template <class Formula, class Inputs>
+inline constexpr bool kIsLengthy<BackwardPass<Formula, Inputs>> = kIsLengthy<Formula>;
+
 }  // namespace torchreparam::math

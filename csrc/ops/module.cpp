@@ -2,6 +2,7 @@
 // of the time of each.
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "ops/gamma.h"
 #include "ops/map/autograd.h"
 #include "ops/map/validate.h"
 #include "ops/rows/categorical.h"
@@ -116,6 +117,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   });
 #endif
   bind(module, "noise_runs", noise_runs);
+  bind(module, "relative_logs", relative_logs);
+  if (has_op(kOps[op_named("gamma_follow")])) bind(module, "gamma_slopes", gamma_slopes);
   py::list names;
   for (size_t op = 0; op < kOps.size(); ++op) {
     if (!has_op(kOps[op])) continue;

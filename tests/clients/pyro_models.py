@@ -73,6 +73,7 @@ FAMILIES = {
     "RelaxedOneHotCategorical": lambda dist: dist.RelaxedOneHotCategorical(
         torch.tensor(2.0), logits=DATA[:2]
     ),
+    "Dirichlet": lambda dist: dist.Dirichlet(DATA[:2].sigmoid() + 1),
     "Multinomial": lambda dist: dist.Multinomial(50, logits=DATA[:2]),
     "TanhNormal": lambda dist: (
         ours.TanhNormal(DATA[0, :2] / 4, 0.3)
@@ -124,7 +125,7 @@ def test_an_svi_step_in_a_plate_has_the_elbo_and_its_gradient(family, objective)
     (draw,), q, prior = draws, family.pair(form, raws)[1], family.pair(form, of_prior)[1]
     assert draw.shape == data.shape and (draw[0] != draw[1]).all()
     kl = q.log_prob(draw) - prior.log_prob(draw)
-    if objective is infer.TraceMeanField_ELBO:
+    if objective is infer.TraceMeanField_ELBO and family.has_kl:
         kl = kl_divergence(q, prior)
     loss = (kl - torch.distributions.Normal(draw, 1.0).log_prob(data)).sum()
     slopes = torch.autograd.grad(loss, raws)

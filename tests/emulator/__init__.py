@@ -21,6 +21,7 @@ ORDERS = ("ascending", "descending", "shuffled")
 _IN_EVERY_PART = {
     *("__file__", "instruction_set", "max_dims", "serves", "set_fallback", "limit_blocks"),
     *("all_inside", "draw_key", "noise", "noise_runs", "philox_words", "run_members"),
+    "relative_logs",
 }
 
 _library = None
@@ -38,7 +39,7 @@ def install(library):
 
 def _part_of(module, part):
     """The one library has every part. A caller gets only what a GPU's library of this one binds."""
-    families = {op.name: op.family for op in OPS}
+    families = {op.name: op.family for op in OPS} | {"gamma_slopes": "gamma"}
     view = types.ModuleType(part)
     for name, value in vars(module).items():
         if name in _IN_EVERY_PART or families.get(name, _backend.ROWS) == part:

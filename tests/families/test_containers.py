@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from family_table import every_family
+from family_table import every_family, families
 from form_table import FORMS, make_argument
 from test_namesakes import assert_same_with_gradients
 from torch import distributions as td
@@ -30,8 +30,9 @@ def test_independent_sums_as_torchs_does(backend, family, dims):
     drawn += [(value, p.log_prob(value)) for value in (p.rsample((5,)), p.sample(), q.sample())]
     for value, log_prob in drawn:
         assert_same_with_gradients(log_prob, their_p.log_prob(value), raws)
-    exact = td.kl_divergence(their_p, their_q)
-    assert_same_with_gradients(tr.kl_divergence(p, q), exact, raws + others)
+    if family.has_kl:
+        exact = td.kl_divergence(their_p, their_q)
+        assert_same_with_gradients(tr.kl_divergence(p, q), exact, raws + others)
     if family.has_entropy:
         assert_same_with_gradients(p.entropy(), their_p.entropy(), raws)
 
@@ -57,13 +58,14 @@ def test_a_module_follows_the_tensors_that_it_was_given(backend, family, form):
                 raw.add_(0.1)
 
 
-@every_family
+@families(lambda family: family.has_kl)
 @pytest.mark.not_emulated
 @pytest.mark.parametrize("form", ["scale", "log_scale", "floored_softplus"])
 def test_a_module_learns_a_law_from_its_draws(native, family, form):
     start = [each.detach() for each in family.raws(form, (3,))]
     module, target = module_of(family, form, start), family.pair(form, family.raws(form, (3,)))[1]
-    assert_close(module.scale, family.pair(form, start)[0].scale)
+    names = [*family.parameters][: len(family.free)]
+    assert_close(getattr(module, names[-1]), getattr(family.pair(form, start)[0], names[-1]))
     data = target.sample((1000,))
     optimizer = torch.optim.Rprop(module.parameters(), lr=0.1)
     for _ in range(40):
@@ -71,7 +73,7 @@ def test_a_module_learns_a_law_from_its_draws(native, family, form):
         module.log_prob(data).mean().neg().backward()
         optimizer.step()
     # Twice the count times the KL of a maximum-likelihood fit is chi-square, of 2 degrees.
-    learned = family.theirs(*family.completed([module.loc, module.scale]))
+    learned = family.theirs(*family.completed([getattr(module, name) for name in names]))
     assert (2 * len(data) * td.kl_divergence(target, learned) < 20).all()
 
 
@@ -113,15 +115,15 @@ def test_a_joint_of_many_members_is_one_node_with_the_right_total(native, family
     results = {
         "rsample_and_log_prob": (log_prob, total_log_prob(draws)),
         "log_prob": (joint.log_prob(values), total_log_prob(values)),
-        "kl": (
-            tr.kl_divergence(joint, prior),
-            sum(td.kl_divergence(*each).sum() for each in pairs),
-        ),
     }
+    if family.has_kl:
+        exact = sum(td.kl_divergence(*each).sum() for each in pairs)
+        results["kl"] = tr.kl_divergence(joint, prior), exact
     if family.has_entropy:
         results["entropy"] = joint.entropy(), sum(each.entropy().sum() for each in theirs)
     for ours, exact in results.values():
         assert_same_with_gradients(ours, exact, leaves + prior_leaves)
     counts = {name: len(nodes_of(ours)) for name, (ours, _) in results.items()}
-    assert len(nodes_of(log_prob, *draws)) == 1
-    assert counts == dict.fromkeys(results, 1)
+    drawing = 1 if family.noise is not None else 2  # with one for all the latents
+    assert len(nodes_of(log_prob, *draws)) == drawing
+    assert counts == dict.fromkeys(results, 1) | {"rsample_and_log_prob": drawing}

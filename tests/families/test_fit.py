@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from family_table import every_family
+from family_table import families
 from form_table import FORMS
 from op_table import ROWS
 from scipy import special, stats
@@ -58,6 +58,7 @@ def test_draws_follow_the_law(backend, row, dtype):
     form = FORMS[seed % len(FORMS)]
     arguments = row.arguments(form, [(COLUMNS,)], dtype)
     draws = row.ours(form, (DRAWS,), *arguments)[0]
+    draws = draws.exp() if row.op == "log_rsample" else draws
     assert fit(row.family, draws, row.by_hand(form, arguments)) > FALSE_ALARM
 
 
@@ -82,7 +83,7 @@ BROKEN = {
 }
 
 
-@every_family
+@families(lambda family: family.noise is not None)
 @pytest.mark.parametrize("fault", BROKEN)
 def test_a_broken_sampler_does_not(native, family, fault):
     (row,) = (row for row in DRAWING if row.family is family and row.op == "rsample")

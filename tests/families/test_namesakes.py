@@ -55,7 +55,9 @@ def test_shapes_and_dtypes_are_torchs(family, shapes):
             results[name, shape] = getattr(q, name)(shape)
         for at, value in enumerate(values):
             results["log_prob", at] = q.log_prob(value)
-        results["entropy"], results["kl"] = q.entropy(), td.kl_divergence(q, q)
+        results["entropy"] = q.entropy()
+        if family.has_kl:
+            results["kl"] = td.kl_divergence(q, q)
         found = {key: (each.shape, each.dtype) for key, each in results.items()}
         return found | {"shapes": (q.batch_shape, q.event_shape)}
 
@@ -64,8 +66,10 @@ def test_shapes_and_dtypes_are_torchs(family, shapes):
     for dtypes in [(F32, F32), (F64, F64), (F32, F64), (F64, F32), (BF16, F32), (F32, BF16)]:
         each_one = zip(family.kinds, itertools.cycle(shapes), itertools.cycle(dtypes))
         given = [make_argument(kind, "scale", shape, dtype) for kind, shape, dtype in each_one]
+        if family.noise is None and given[0].dtype == BF16:
+            continue  # torch has no sampler for it
         found = described(family.ours(*given), values)
-        assert found == described(family.theirs(*given), values), dtypes
+        assert found == described(family.exact(*given), values), dtypes
 
 
 @with_namesake
@@ -85,9 +89,14 @@ def test_attributes_and_tails_are_torchs(family, form):
     for name in *family.parameters, "mean", "variance", "stddev", "mode":
         assert_same_with_gradients(getattr(ours, name), getattr(theirs, name), raws)
     value = make_argument(family.value, form, (3, 1, 7), F64).requires_grad_()
-    assert_same_with_gradients(ours.cdf(value), theirs.cdf(value), [value, *raws])
     mass = torch.linspace(0.01, 0.98, 7, dtype=F64, requires_grad=True)
-    assert_same_with_gradients(ours.icdf(mass), theirs.icdf(mass), [mass, *raws])
+    for name, given in ("cdf", value), ("icdf", mass):
+        found, right = (outcome(getattr(each, name), given) for each in (ours, theirs))
+        if isinstance(right, type):
+            assert found is right is NotImplementedError
+        else:  # torch's Gamma has no gradient from its CDF to its concentration.
+            leaves = raws[1:] if family.ours is tr.Gamma else raws
+            assert_same_with_gradients(found, right, [given, *leaves])
     assert_same_with_gradients(ours.perplexity(), theirs.perplexity(), raws)
 
 
@@ -110,6 +119,8 @@ def test_repr_shows_each_parameter_as_torch_does(family, shape):
     ours, theirs = family.pair("scale", [each.detach() for each in family.raws("scale", shape)])
     # That of a transformed distribution is empty, for its base has the parameters.
     shown = repr(getattr(theirs, "base_dist", theirs)).partition("(")[2]
+    if family.ours is tr.Beta:  # and so is that of torch's Beta
+        shown = repr(td.Kumaraswamy(theirs.concentration1, theirs.concentration0)).partition("(")[2]
     assert repr(ours) == f"{family.theirs.__name__}({shown}"
 
 
@@ -127,6 +138,8 @@ def test_it_refuses_what_torch_refuses_with_the_same_exception(family, validate_
     odd = [torch.tensor([1, each, 1]) for each in (math.nan, math.inf, -math.inf, 0.0, -1.0)]
     for bad, at in itertools.product([*odd, torch.ones(2), "1", [1.0]], range(len(good))):
         ours, theirs = (outcome(built, cls, [*good[:at], bad, *good[at + 1 :]]) for cls in both)
+        if family.ours is tr.StudentT and validate_args is False and theirs is ValueError:
+            theirs = ours if torch.is_tensor(bad) else theirs  # torch's inner Chi2 is not told
         assert ours == theirs, (at, bad)
     values = [*odd, torch.ones(2), *[1.0] * (validate_args is not False)]
     for method, value in itertools.product(("log_prob", "cdf"), values):
@@ -134,7 +147,7 @@ def test_it_refuses_what_torch_refuses_with_the_same_exception(family, validate_
         assert ours == theirs, (method, value)
 
 
-@with_namesake
+@families(lambda family: family.has_namesake and family.has_kl)
 @pytest.mark.filterwarnings("error")  # torch warns of a rule that is ambiguous
 @pytest.mark.parametrize("divergence", [tr.kl_divergence, td.kl_divergence], ids=["tr", "td"])
 def test_kl_takes_torchs_class_on_either_side(family, divergence):

@@ -3,6 +3,7 @@
 The forms of a scale are spread over each test's cases. The full product is marked slow.
 """
 
+import dataclasses
 import itertools
 import random
 
@@ -15,6 +16,8 @@ from torchreparam._ops.engine.noise import drawn_noise
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 SEED = 7
+# That of a Gamma draw's gradient in float64, at these concentrations. The docs allow 1e-10.
+SLOPE_ERROR = 1e-12
 
 every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 every_form = pytest.mark.parametrize(
@@ -30,7 +33,8 @@ def spread(row, only, cases, salt=""):
     """A form for each case: `only`, or else all in turn, in an order that the row and salt fix.
 
     The loops that sum are the same for every op. So of the rows that sum, one for each family has
-    all of the cases, and the rest have a quarter.
+    all of the cases, and the rest have a quarter. The families with latents, whose plain
+    formulas are long, have a quarter in their other rows too.
     """
     if only:
         return [(only, case) for case in cases]
@@ -38,13 +42,28 @@ def spread(row, only, cases, salt=""):
     if len(row.counts) == 2:
         mixed = zip(FORMS, choose.sample(FORMS, len(FORMS)), strict=True)
         forms = [*itertools.product(FORMS[:2], repeat=2), *mixed]
-    if row.sums and row.op != "rsample_and_log_prob":
+    if (row.sums or row.family.noise is None) and (row.op, row.sums) != (
+        "rsample_and_log_prob",
+        True,
+    ):
         cases = choose.sample(cases, -(-len(cases) // 4))
     return list(zip(itertools.cycle(choose.sample(forms, len(forms))), cases))
 
 
 def some_forms(row, only, count, salt):
     return [form for form, _ in spread(row, only, range(1 if only else count), salt)]
+
+
+def few_forms(row, only, count, salt):
+    """For a test whose time goes by the length of the formula."""
+    if only or row.family.noise is not None:
+        return some_forms(row, only, count, salt)
+    return some_forms(row, only, 1, salt)
+
+
+def is_long_sum(row):
+    """Plain torch sums after the formula, so the shorter families show all that a sum can."""
+    return row.sums and row.family.noise is None
 
 
 def lazily_negated(x):
@@ -110,9 +129,13 @@ def gradients(outputs, upstream, arguments, **options):
     return torch.autograd.grad(ys, arguments, gs, materialize_grads=True, **options)
 
 
-def noise_of(row, sample_shape, arguments):
+def noise_of(row, form, sample_shape, arguments):
     if not row.draws:
         return None
+    if row.has_latents:  # Pinned in test_gamma_stream.py, and held to their law in test_fit.py.
+        (built,) = dataclasses.replace(row, sums=False).built(form, arguments)
+        reseed()
+        return built._ops.rsample.randomness(*built._to_draw(sample_shape, False), None).double()
     shape = sample_shape + torch.broadcast_shapes(*(each.shape for each in arguments))
     wide = any(each.dtype == torch.float64 for each in arguments)
     reseed()
@@ -148,7 +171,7 @@ def checked_gradient_of_draw(outputs, exact, upstream, loc):
 
 def check(row, form, sample_shape, arguments, upstream=None):
     outputs, upstream, found = run(row, form, sample_shape, arguments, upstream)
-    noise = noise_of(row, sample_shape, arguments)
+    noise = noise_of(row, form, sample_shape, arguments)
     shape = torch.broadcast_shapes(*(each.shape for each in arguments))
     shape = sample_shape + shape if row.draws else shape
     # Expanded, so that the terms of each gradient's sum can be seen.
@@ -161,7 +184,11 @@ def check(row, form, sample_shape, arguments, upstream=None):
         summed = shape.numel() / max(right.numel(), 1)
         assert_within_rounding(ours, right, right.abs() + summed, working)
     if row.through_draw and outputs[0].itemsize == 2 and upstream[1] is not None:
-        upstream = [checked_gradient_of_draw(outputs, exact, upstream, wide[0]), None]
+        # A clamp would hide the slope of the draw.
+        bare = [each.detach().requires_grad_() for each in row.by_hand(form, wide)]
+        from_bare = reference(row, "scale", noise, bare, has_event)
+        loc = bare[max(row.kinds.find("r"), 0)]
+        upstream = [checked_gradient_of_draw(outputs, from_bare, upstream, loc), None]
     cancelled = [torch.zeros(())] * len(wide)
     if row.cancelled and outputs[0].itemsize > 2:  # In half precision no digits can be spared.
         pair = reference(row, form, noise, wide, has_event, of="cancelled")
@@ -173,6 +200,8 @@ def check(row, form, sample_shape, arguments, upstream=None):
         size = (terms.abs() + 4 + lost.abs()).sum_to_size(argument.shape)
         # Autograd adds what two nodes give in the argument's dtype.
         adding = torch.float32 if row.cancelled and ours.dtype != torch.float64 else working
+        if row.has_latents and adding == torch.float64:
+            size = size * SLOPE_ERROR / (16 * torch.finfo(adding).eps)
         assert_within_rounding(ours, terms.sum_to_size(argument.shape), size, adding)
     return outputs
 
@@ -264,10 +293,11 @@ def test_only_some_arguments_need_a_gradient(backend, row, only):
             torch.testing.assert_close(found, together[at], rtol=1e-12, atol=1e-12)
 
 
-@rows(lambda row: not row.detaches)
+# A seed does not fix the quantile of a rejection sampler's draw, as finite differences would need.
+@rows(lambda row: not (row.detaches or row.has_latents or is_long_sum(row)))
 @every_form
 def test_gradcheck_and_gradgradcheck(backend, row, only):
-    for form in some_forms(row, only, 2, backend):
+    for form in few_forms(row, only, 2, backend):
         arguments = row.arguments(form, [(2, 3), (3,), (2, 1)], torch.float64)
         arguments = [each.requires_grad_() for each in arguments]
 
@@ -281,7 +311,7 @@ def test_gradcheck_and_gradgradcheck(backend, row, only):
         assert torch.autograd.gradgradcheck(seeded, arguments, check_batched_grad=True)
 
 
-@every_row
+@rows(lambda row: not is_long_sum(row))
 @every_form
 def test_three_orders_of_derivative_where_arguments_depend_on_each_other(backend, row, only):
     root = torch.rand(3, dtype=torch.float64).add(0.5).requires_grad_()
@@ -299,9 +329,9 @@ def test_three_orders_of_derivative_where_arguments_depend_on_each_other(backend
             found += torch.autograd.grad(found[-1].sin().sum(), root, create_graph=True)
         return found
 
-    for form in some_forms(row, only, len(FORMS), "orders"):
+    for form in few_forms(row, only, len(FORMS), "orders"):
         bases = row.arguments(form, [(3,)], torch.float64)
-        noise = noise_of(row, (2,), chain(bases))
+        noise = noise_of(row, form, (2,), chain(bases))
         reseed()
         ours = derivatives(row.ours(form, (2,), *chain(bases)))
         exact = derivatives(reference(row, form, noise, chain(bases)))

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import torch
 from form_table import SCALES, form_of, make_argument
-from scipy import stats
+from quantiles import gamma_draw
+from scipy import special, stats
 from torch import distributions as td
 
 import torchreparam as tr
@@ -23,9 +24,9 @@ class Family:
     #: From the parameters, with scales as scales: the same law in torch, and in SciPy.
     theirs: Callable
     scipy: Callable
-    #: (noise, *parameters) -> a draw, and the kind of that noise.
+    #: (noise, *parameters) -> a draw, and the kind of that noise, or None for latents.
     draw: Callable
-    noise: int = noises.NORMAL
+    noise: int | None = noises.NORMAL
     #: The kind of each parameter and of a value, as letters of `form_table.RANGES`.
     parameters: dict = field(default_factory=lambda: {"loc": "r", "scale": "s"})
     value: str = "r"
@@ -34,6 +35,7 @@ class Family:
     #: Numbers for the last parameters, where those must be constant or shared.
     bounds: tuple = ()
     has_entropy: bool = True
+    has_kl: bool = True
     #: A draw can saturate, so it scores its own from their noise.
     knows_its_draws: bool = False
     #: (noise, drawn_at, scored_at) -> the draw's log-prob, where that of `theirs` loses digits.
@@ -63,9 +65,17 @@ class Family:
     @property
     def is_location_scale(self):
         """Whether a draw is linear in its parameters."""
+        if self.noise is None:
+            return False
         noise, *parameters = torch.linspace(0.2, 0.8, 1 + len(self.kinds), device="cpu")
         doubled = self.draw(noise, *(2 * each for each in parameters))
         return torch.equal(doubled, 2 * self.draw(noise, *parameters))
+
+    def exact(self, *parameters):
+        """`theirs`. The check of torch's Beta fails on an empty batch."""
+        is_empty = any(torch.is_tensor(each) and each.numel() == 0 for each in parameters)
+        options = {"validate_args": False} if is_empty and self.has_namesake else {}
+        return self.theirs(*parameters, **options)
 
     def completed(self, parameters):
         return (*parameters, *self.bounds)[: len(self.kinds)]
@@ -133,6 +143,27 @@ def _exponentiated_score(noise, drawn_at, scored_at):
     return td.LogNormal(*scored_at).log_prob(u.exp())
 
 
+def _beta_draw(latents, a, b):
+    first, second = gamma_draw(latents[0], a), gamma_draw(latents[1], b)
+    return first / (first + second)
+
+
+def _beta_score(latents, drawn_at, scored_at):
+    """The value's distance from 1 has fewer digits than is allowed here, and so has a sum of
+    lgammas."""
+    (a, b), (first, second) = scored_at, map(gamma_draw, latents, drawn_at)
+    logs = (a - 1) * (first / (first + second)).log() + (b - 1) * (second / (first + second)).log()
+    rough = a.lgamma() + b.lgamma() - (a + b).lgamma()
+    fine = rough.new_tensor(
+        np.log(special.beta(a.detach().cpu().numpy(), b.detach().cpu().numpy()))
+    )
+    return logs - (fine + (rough - rough.detach()))
+
+
+def _student_draw(latents, df, loc, scale):
+    return loc + scale * latents[1] * (df / 2 / gamma_draw(latents[0], df / 2)).sqrt()
+
+
 FAMILIES = [
     Family(tr.Normal, td.Normal, stats.norm, lambda z, loc, scale: loc + scale * z),
     Family(
@@ -165,6 +196,39 @@ FAMILIES = [
         stats.laplace,
         lambda v, loc, scale: loc - scale * v.sign() * v.abs().log(),
         noises.SIGNED_UNIFORM,
+    ),
+    Family(
+        tr.Gamma,
+        td.Gamma,
+        lambda a, rate: stats.gamma(a, scale=1 / rate),
+        lambda t, a, rate: gamma_draw(t, a) / rate,
+        None,
+        parameters={"concentration": "k", "rate": "s"},
+        value="x",
+        wider=dict.fromkeys(("log_rsample", "log_prob", "entropy", "kl"), "ss"),
+        knows_its_draws=True,
+    ),
+    Family(
+        tr.Beta,
+        td.Beta,
+        stats.beta,
+        _beta_draw,
+        None,
+        parameters={"concentration1": "k", "concentration0": "k"},
+        value="p",
+        wider=dict.fromkeys(("log_prob", "entropy", "kl"), "ss"),
+        knows_its_draws=True,
+        score=_beta_score,
+    ),
+    Family(
+        tr.StudentT,
+        td.StudentT,
+        stats.t,
+        _student_draw,
+        None,
+        parameters={"df": "k", "loc": "r", "scale": "s"},
+        wider=dict.fromkeys(("log_prob", "entropy"), "srs"),
+        has_kl=False,
     ),
 ]
 

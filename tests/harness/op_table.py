@@ -53,7 +53,15 @@ class Row:
         described = zip(self.kinds, self.forms(form), arguments, strict=True)
         return [form_of(kind, own).by_hand(raw) for kind, own, raw in described]
 
+    @property
+    def has_latents(self):
+        return self.draws and self.family.noise is None
+
     def ours(self, form, sample_shape, *arguments):
+        return self.call(sample_shape, *self.built(form, arguments))
+
+    def built(self, form, arguments):
+        """The distributions, and then the values."""
         made, start, family = [], 0, self.family
         for count in self.counts:
             raws, kinds = (each[start : start + count] for each in (arguments, self.kinds))
@@ -63,7 +71,7 @@ class Row:
             shape = torch.broadcast_shapes(*(each.shape for each in arguments))
             made = [each if each.batch_shape == shape else each.expand(shape) for each in made]
             made = [tr.Independent(each, min(len(shape), 1)) for each in made]
-        return self.call(sample_shape, *made, *arguments[start:])
+        return *made, *arguments[start:]
 
 
 def _drawn_then_scored(shape, q):
@@ -90,13 +98,13 @@ def rows_of(family):
             value = family.draw(noise, *drawn_at)
             if family.score:
                 return (value, family.score(noise, drawn_at, scored_at))[outputs]
-            return (value, family.theirs(*scored_at).log_prob(value))[outputs]
+            return (value, family.exact(*scored_at).log_prob(value))[outputs]
 
         return reference
 
     def kl(noise, *both):
         halves = both[: len(both) // 2], both[len(both) // 2 :]
-        return (td.kl_divergence(*(family.theirs(*family.completed(each)) for each in halves)),)
+        return (td.kl_divergence(*(family.exact(*family.completed(each)) for each in halves)),)
 
     yield row(
         "rsample",
@@ -130,15 +138,23 @@ def rows_of(family):
     yield row(
         "log_prob",
         lambda shape, q, value: (q.log_prob(value),),
-        lambda noise, *arguments: (family.theirs(*arguments[:-1]).log_prob(arguments[-1]),),
+        lambda noise, *arguments: (family.exact(*arguments[:-1]).log_prob(arguments[-1]),),
         value=family.value,
     )
-    yield row("kl", lambda shape, p, q: (tr.kl_divergence(p, q),), kl, is_free=True, sides=2)
+    if hasattr(family.ours, "log_rsample"):
+        yield row(
+            "log_rsample",
+            lambda shape, q: (q.log_rsample(shape),),
+            lambda *arguments: (family.draw(*arguments).log(),),
+            draws=True,
+        )
+    if family.has_kl:
+        yield row("kl", lambda shape, p, q: (tr.kl_divergence(p, q),), kl, is_free=True, sides=2)
     if family.has_entropy:
         yield row(
             "entropy",
             lambda shape, q: (q.entropy(),),
-            lambda noise, *parameters: (family.theirs(*parameters).entropy(),),
+            lambda noise, *parameters: (family.exact(*parameters).entropy(),),
         )
     if family.knows_its_draws:
         yield row(
@@ -152,7 +168,7 @@ def rows_of(family):
 
 
 ROWS = [row for family in FAMILIES for row in rows_of(family)]
-ROWS += [dataclasses.replace(row, sums=True) for row in ROWS if row.op != "rsample"]
+ROWS += [dataclasses.replace(row, sums=True) for row in ROWS if not row.op.endswith("rsample")]
 # A parameter's form changes nothing in a sum, so the first of these families has those rows.
 ROWS += [
     dataclasses.replace(row, sums=sums)

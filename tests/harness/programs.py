@@ -44,6 +44,18 @@ def log_normal(a, b):
     return *four_draws(q), *scores, q.mean
 
 
+# The plain formulas of these two are long, so test_compiled_families.py has their other methods.
+def gamma(a, b):
+    q = tr.Gamma(tr.Softplus(a), b.exp(), **CHECKED)
+    return *q.rsample_and_log_prob(), tr.kl_divergence(q, tr.Gamma(2.0, 1.0))
+
+
+def gamma_kin(a, b):
+    beta, heavy = tr.Beta(tr.Exp(a), 2.0, **CHECKED), tr.StudentT(3.0, a, tr.Exp(b), **CHECKED)
+    shares = tr.Dirichlet(a.exp(), **CHECKED)
+    return beta.log_prob(b.sigmoid()), heavy.log_prob(b), shares.log_prob(b.softmax(-1))
+
+
 def bernoulli(a, b):
     q, prior = tr.Bernoulli(logits=a, **CHECKED), tr.Bernoulli(b.sigmoid(), **CHECKED)
     scores = tr.Independent(q, 1).log_prob((b > 0).to(a)), q.entropy(), tr.kl_divergence(q, prior)
@@ -207,6 +219,8 @@ FUNCTIONS = [
     normal_of_scale,
     tanh_normal,
     log_normal,
+    gamma,
+    gamma_kin,
     bernoulli,
     relaxed,
     one_hot,

@@ -14,6 +14,14 @@ import torchreparam as tr
 FUNCTIONS = [each for each in programs.FUNCTIONS if each is not programs.over_torchs]
 
 
+def draws_by_gammas(a, b):
+    kin = tr.Beta(a.exp(), tr.Softplus(b)), tr.StudentT(b.exp() + 2, a), tr.Dirichlet(a.exp())
+    return [each for q in kin for each in q.rsample_and_log_prob((2,))]
+
+
+FUNCTIONS.append(draws_by_gammas)
+
+
 def run(function, arguments, seed):
     torch.manual_seed(seed)
     outputs = function(*arguments)

@@ -50,5 +50,6 @@ def test_a_signature_is_as_written(name):
 def test_a_distribution_adds_only_what_is_listed(name):
     theirs = getattr(torch.distributions, name, torch.distributions.Distribution)
     # torch sets these on the instance, and we have them as properties.
-    inherited = public(theirs) | ({"loc", "scale"} if name in ("Normal", "Laplace") else set())
+    on_instance = name in ("Normal", "Laplace", "Gamma", "Dirichlet", "StudentT")
+    inherited = public(theirs) | ({*theirs.arg_constraints} if on_instance else set())
     assert public(find(name)) - inherited == set(re.findall(r"`(\w+)`", ROWS[name][1]))

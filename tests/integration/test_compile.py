@@ -28,6 +28,7 @@ def traced(function, **options):
 
 # Dynamic shapes take three times as long to trace, so of these the quick test has fixed ones.
 LONG = {"normal_of_scale", "tanh_normal", "log_normal", "forms", "independent", "kl", "modules"}
+LONG |= {"gamma", "gamma_kin"}
 
 
 @pytest.mark.parametrize(
@@ -225,6 +226,7 @@ ROWS = torch.arange(1.0, 16).view(5, 3).T  # not contiguous
         ("noise", ([3, 70], False, NORMAL)),
         ("noise", ([], True, SIGNED_UNIFORM)),
         ("noise", ([0, 2], False, NORMAL)),
+        ("relative_logs", (ROWS,)),
         ("classes", (ROWS, LOGITS, [4, 3])),
         ("classes", (ROWS.half(), DRAWS_LAST, [3, 9])),
         ("classes", (ROWS.clone().requires_grad_(), DRAWS_LAST | DISTINCT | LOG_PROB, [3, 2])),

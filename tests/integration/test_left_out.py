@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from family_table import FAMILIES
-from form_table import make_argument
+from form_table import SCALES, make_argument
 from op_table import ROWS as OP_ROWS
 from torch import distributions as td
 from torch import func
@@ -127,11 +127,16 @@ def ordinary(kind, form, size):
     return make_argument(kind, form, (size,), torch.float32)
 
 
+def scales_of(case):
+    return [at for at, kind in enumerate(case.kinds) if kind in SCALES]
+
+
 def batches(case, name):
     """A batch with hostile values in each argument in turn and in all at once, and one without."""
     specials = [ROWS.get(kind, REALS) for kind in case.kinds]
     if "sample_and_log_prob-scale" in name and "rsample" not in name:
-        specials[1] = [each for each in REALS if each >= 0]  # a draw refuses the others
+        for at in scales_of(case):
+            specials[at] = [each for each in REALS if each >= 0]  # a draw refuses the others
     changes = [{at: each} for at, values in enumerate(specials) for each in values]
     changes += [dict(enumerate(each)) for each in zip(*specials, strict=False)]
     clean = [ordinary(kind, case.form, KEPT + len(changes)) for kind in case.kinds]
@@ -270,7 +275,7 @@ def test_it_adds_nothing_to_a_parameter_that_the_batch_shares(name, by):
 
 
 # No argument is in the derivatives of these.
-LINEAR = [f"{family.name}_entropy-log_scale" for family in FAMILIES] + [
+LINEAR = [f"{family.name}_entropy-log_scale" for family in FAMILIES if family.noise is not None] + [
     f"{family.name}_{op}"
     for family in FAMILIES
     if family.is_location_scale
@@ -286,7 +291,8 @@ def test_a_nan_that_is_used_shows_in_the_gradient(name, mode):
     for each in arguments:
         each[0] = NAN
     if "sample_and_log_prob-scale" in name and "rsample" not in name:
-        arguments[1][0] = 0.0  # a draw refuses a scale of NaN
+        for at in scales_of(case):
+            arguments[at][0] = 0.0  # a draw refuses a scale of NaN
     found = mode(lambda *given: case.call(*given)[-1].sum(), arguments)[-len(arguments) :]
     assert not all(each[0].isfinite().all() for each in found)
     assert all(each[1:].isfinite().all() for each in found)

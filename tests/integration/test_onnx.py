@@ -16,8 +16,13 @@ pytestmark = [pytest.mark.usefixtures("native"), quietly]
 slow = pytest.mark.slow
 
 
-# These two stand in for the programs of their names, without what ONNX has no op for in torch's
-# classes either: a quantile, and a Multinomial's log-factorials.
+# These three stand in for the programs of their names, without what ONNX has no op for in torch's
+# classes either: a Gamma draw, a quantile, and a Multinomial's log-factorials.
+def gamma(a, b):
+    q = tr.Gamma(tr.Softplus(a), b.exp(), **CHECKED)
+    return q.log_prob(a.exp()), tr.kl_divergence(q, tr.Gamma(2.0, 1.0))
+
+
 def normal_of_scale(a, b):
     q = tr.Normal(a[0], b.exp(), **CHECKED).expand((2, *a.shape))
     drawn = q.sample(), tr.normal(a, b.square()), tr.normal(0.5, b[0].abs(), a.shape)
@@ -43,7 +48,7 @@ def shared_rows(a, b):
 
 EXPORTABLE = PROGRAMS | {
     each.__name__: lambda each=each: Function(each)
-    for each in (normal_of_scale, counts, broadcasts, shared_rows)
+    for each in (gamma, normal_of_scale, counts, broadcasts, shared_rows)
 }
 
 

@@ -162,6 +162,11 @@ BINDINGS = {op.name: elementwise(op) for op in OPS} | {
         FLAG,
         integer(0, -1, 2),
     ],
+    "relative_logs": [KEY, tensor(ONES, ONES.half(), ONES.long())],
+    "gamma_slopes": [
+        tensor(ONES, ONES.half(), ONES.long()),
+        *[tensor(ONES, ONES.long(), torch.ones(7))] * 2,
+    ],
     "philox_words": [KEY, integer(64, -64, 63, 2**62)],
     "rows_are_valid": [ROWS, FLAG],
     "classes_are_valid": [tensor(torch.tensor([0, 2]), ONES), integer(3, 0, -1)],

@@ -1,5 +1,7 @@
 """csrc/math/ on each lane type, as C++17 and with no torch in it."""
 
+import functools
+
 import mpmath
 import numpy as np
 import pytest
@@ -12,11 +14,24 @@ FUNCTIONS = {
     "exp_of_non_positive": (mpmath.exp, (-np.inf, 0), 1.5),
     "expm1": (mpmath.expm1, (-np.inf, np.inf), 4.5),
     "log": (mpmath.log, (0, np.inf), 1.5),
+    "log1p": (mpmath.log1p, (-1, 1e30), 3),
     "softplus": (lambda x: mpmath.log1p(mpmath.exp(x)), (-np.inf, np.inf), 4.5),
     "sine": (lambda t: mpmath.sinpi(t / 2), (-1, 1), 3.5),
     "cosine": (lambda t: mpmath.cospi(t / 2), (-1, 1), 3.5),
     "tanh": (mpmath.tanh, (-np.inf, np.inf), 4.5),
     "atanh": (mpmath.atanh, (-1, 1), 5),
+}
+# What csrc/math/special/gamma.h has, and from where each keeps its digits however small it is.
+SPECIALS = {
+    "rest": (
+        lambda a: (
+            mpmath.loggamma(a) - (a - 0.5) * mpmath.log(a) + a - mpmath.log(2 * mpmath.pi) / 2
+        ),
+        1,
+    ),
+    "slope": (lambda a: a * (mpmath.psi(0, a) - mpmath.log(a)) + 0.5, 1),
+    "bend": (lambda a: a * a * mpmath.psi(1, a) - a - 0.5, 1),
+    "digamma_of_next": (lambda a: mpmath.psi(0, a + 1), np.inf),
 }
 # These need no tool but the C++ compiler. tests/long/lanes.py has the others.
 USUAL = ["own", "scalar", "generic", "generic-16"]
@@ -76,6 +91,15 @@ def test_the_sweep_finds_an_error_that_mpmath_confirms(name, dtype):
     assert error_in_ulp(name, argument, found, dtype) == pytest.approx(worst, abs=0.01)
 
 
+@functools.cache
+def special_values(name, dtype):
+    random = np.random.default_rng(0)
+    logs = np.concatenate([random.uniform(-70, 40, 150), random.uniform(-3, 3, 250), [0]])
+    x = np.exp(logs).astype(dtype)
+    with mpmath.workdps(70):
+        return x, np.array([float(SPECIALS[name][0](mpmath.mpf(each))) for each in x.tolist()])
+
+
 class OnEachLaneType:
     """A subclass says which ones, by parametrizing `lanes`."""
 
@@ -114,6 +138,13 @@ class OnEachLaneType:
             pytest.skip("a multiply-add rounds twice here")
         x = arguments_for(name, dtype)
         np.testing.assert_equal(evaluate(lanes, name, x), evaluate(OWN, name, x))
+
+    @both_widths
+    @pytest.mark.parametrize("name", SPECIALS)
+    def test_the_gamma_functions_keep_their_bounds(self, lanes, name, dtype):
+        x, right = special_values(name, dtype)
+        size = np.abs(right) + (x < SPECIALS[name][1])
+        assert (np.abs(evaluate(lanes, name, x) - right) <= 3 * np.finfo(dtype).eps * size).all()
 
     @both_widths
     def test_special_values(self, lanes, dtype):

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "math/families/tanh_normal.h"
+#include "math/special/gamma.h"
 
 namespace torchreparam::probe {
 
@@ -19,6 +20,9 @@ void for_each_function(Visit visit) {
       [](auto x) { return std::expm1(x); });
   visit("log", 0, kAll, [](auto x) { return math::log(x); }, [](auto x) { return std::log(x); });
   visit(
+      "log1p", -1 + 0x1p-24, 1e30, [](auto x) { return math::log_near_one(1 + x, x); },
+      [](auto x) { return std::log1p(x); });
+  visit(
       "softplus", -kAll, kAll,
       [](auto x) { return math::derive_softplus(math::Derive::kFormValue, x, 0); },
       [](auto x) { return std::max(x, decltype(x){}) + std::log1p(std::exp(-std::abs(x))); });
@@ -32,6 +36,15 @@ void for_each_function(Visit visit) {
   visit(
       "atanh", -1, 1, [=](auto y) { return math::unsquash(y, -one(y), one(y)); },
       [](auto y) { return std::atanh(y); });
+}
+
+// Calls visit(name, ours) for each function that the C library has no match for.
+template <class Visit>
+void for_each_special(Visit visit) {
+  visit("rest", [](auto a) { return math::Stirling(a).rest(math::log(a)); });
+  visit("slope", [](auto a) { return math::Stirling(a).slope(); });
+  visit("bend", [](auto a) { return math::Stirling(a).bend(); });
+  visit("digamma_of_next", [](auto a) { return math::digamma_of_next(a); });
 }
 
 }  // namespace torchreparam::probe

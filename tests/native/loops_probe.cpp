@@ -263,6 +263,10 @@ int main() {
   show_integers(words, "words");
   for (const DType dtype : kDTypes) {
     run_maps(dtype, math::Passes{});
+    current_case = "Gamma draws";
+    Array logs(working(dtype), 1301, [](int64_t i) { return std::ldexp(1 + i % 7, i % 29 - 14); });
+    cpu::run(GammaDraws{kKey, dtype == DType::kFloat64, logs.count, logs.data()});
+    logs.show("each", "relative logs");
     for (const int64_t classes : {1, 3, 16, 32, 33, 64, 65, 512, 520, 1501}) {
       for (const bool is_logits : {false, true}) run_rows(dtype, is_logits, classes);
     }

@@ -99,12 +99,16 @@ math::Quad<math::Bits<V>> quad_of(const std::vector<uint32_t>& words) {
 template <class V>
 void run(const std::string& command, char** arguments) {
   using T = math::Real<V>;
-  probe::for_each_function([&](const char* name, double low, double high, auto ours, auto exact) {
+  const auto answer = [&](const char* name, auto ours) {
     if (command != name) return;
-    if (arguments[0]) return write_output(sweep<V>(low, high, ours, exact, atoll(arguments[0])));
     std::vector<T> x = read_input<T>();
     evaluate<V>(ours, x.data(), x.data(), x.size());
     write_output(x);
+  };
+  probe::for_each_special(answer);
+  probe::for_each_function([&](const char* name, double low, double high, auto ours, auto exact) {
+    if (command != name || !arguments[0]) return answer(name, ours);
+    write_output(sweep<V>(low, high, ours, exact, atoll(arguments[0])));
   });
   if (command == "philox") {  // a counter and a key -> each word of each lane
     const auto input = read_input<uint32_t>();

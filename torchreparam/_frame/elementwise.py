@@ -96,7 +96,7 @@ class Elementwise(Sampling, Parameters):
             if remembers and isinstance(noise, Tensor):
                 randomness = copy_of(randomness)
         elif remembers:
-            randomness = op.randomness(arguments, shape, dtype, generator)
+            randomness = op.randomness(arguments, forms, shape, dtype, generator)
         outputs = op(arguments, forms, shape, dtype, event_dims, generator, randomness)
         # no_grad does not stop a forward-mode tangent.
         value = outputs[0].detach() if is_constant and not is_scored else outputs[0]

@@ -67,7 +67,7 @@ class Parameters(Family):
             options["parameters"] = tuple(ops.parameters)
             for index, name in enumerate(ops.parameters):
                 if not hasattr(cls, name):
-                    setattr(cls, name, _attribute(index))
+                    setattr(cls, name, attribute(index))
         super().__init_subclass__(**options)
         if cls._family is not None and cls.__setstate__ is not Parameters.__setstate__:
             pickling.upgrade_after_loading(cls)
@@ -266,7 +266,7 @@ class Parameters(Family):
 
     def _shown(self) -> dict[str, object]:
         shown: dict[str, object] = {}
-        shape, (tensors, forms) = self._batch_shape, self._held()
+        shape, (tensors, forms) = self._shape(), self._held()
         for label, tensor, form in zip(self._labels(forms), tensors, forms, strict=True):
             raw = self._broadcast(tensor) if shape.numel() == 1 else shape
             shown[label] = describe(raw, form) if form is not None and label in self._names else raw
@@ -297,7 +297,8 @@ class Parameters(Family):
                     f"Expected parameter {label} (Tensor of shape {tuple(tensor.shape)}) of "
                     f"distribution {self!r} to be {must}, but found invalid values:\n{tensor}"
                 )
-            Distribution.__init__(self, self._batch_shape, validate_args=True)  # in torch's words
+            # It raises, in torch's words.
+            Distribution.__init__(self, self._batch_shape, self._event_shape, validate_args=True)
 
 
 def _is_raw(form: Form | None) -> bool:
@@ -312,7 +313,7 @@ def _check_of_raw(form: Form) -> int:
     return validate.REAL if has_floor or form == LOGIT else validate.LOG_OF_POSITIVE
 
 
-def _attribute(index: int) -> property:
+def attribute(index: int) -> property:
     """An ordinary tensor of the batch's shape, made when it is read."""
 
     def get(self: Parameters) -> Tensor:

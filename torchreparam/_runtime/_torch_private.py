@@ -34,6 +34,11 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 GAMMA_SAMPLERS = (torch._standard_gamma, torch._sample_dirichlet)
 
 
+def standard_gamma(concentration: Tensor, **options: Any) -> Tensor:
+    """It is sound from a concentration of 1 on."""
+    return torch._standard_gamma(concentration, **options)
+
+
 def listed_cuda_targets() -> list[str]:
     """The `-gencode` flags that torch makes of TORCH_CUDA_ARCH_LIST."""
     from torch.utils import cpp_extension  # a slow import
@@ -94,9 +99,12 @@ def is_in_transform() -> bool:
 
 def is_functionalizing() -> bool:
     """Whether `torch.func.functionalize` is at work, which refuses an `autograd.Function`."""
-    functorch = torch._C._functorch
-    transforms = functorch.get_interpreter_stack() or ()
-    return any(each.key() == functorch.TransformType.Functionalize for each in transforms)
+    return "Functionalize" in active_transforms()
+
+
+def active_transforms() -> list[str]:
+    """The kind of each of `torch.func`'s: "Grad", "Jvp", "Vmap" or "Functionalize"."""
+    return [each.key().name for each in torch._C._functorch.get_interpreter_stack() or ()]
 
 
 def layers(tensor: Tensor) -> list[Tensor]:

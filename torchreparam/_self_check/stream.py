@@ -1,6 +1,7 @@
 """The random stream of csrc/math/, stated again in plain torch."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -51,6 +52,28 @@ def signed_uniforms(key: Tensor, count: int, in_double: bool) -> Tensor:
         size = ((words[j] & 0x7FFFFFFF).double() + fraction) / 2**31
         draws.append((size if in_double else size.float().double()) * (1 - 2 * (words[j] >> 31)))
     return torch.stack([each.view(-1, 16) for each in draws], 1).flatten()[:count]
+
+
+def relative_logs(key: Tensor, concentration: Tensor) -> Tensor:
+    """Of Gamma draws from a vector of concentrations, in float64."""
+    a, in_double = concentration.double(), concentration.dtype == torch.float64
+    d, found = a + (a < 1) - 1 / 3, torch.full_like(a, math.inf)
+    # With these blocks, the draws of counter i are row i.
+    count, width, third = -(-len(a) // 16) * 16, 2 if in_double else 4, torch.tensor([0, 0, 1, 0])
+
+    def by_counter(kind: Callable[[Tensor, int, bool], Tensor], number: int) -> Tensor:
+        drawn = kind(key.cpu() ^ third * number, count * width, in_double)
+        return drawn.view(-1, width, 16).transpose(0, 1).reshape(width, -1)[:, : len(a)]
+
+    for attempt in range(20):
+        z = by_counter(noise, attempt * (1 + in_double))[0]
+        signed = by_counter(signed_uniforms, attempt * (1 + in_double) + in_double)[-2:]
+        to_accept, to_shrink = torch.where(signed > 0, (signed / 2).log(), (signed / 2).log1p())
+        cube = (1 + z / (9 * d).sqrt()) ** 3
+        is_accepted = to_accept <= z * z / 2 + d * (1 - cube + cube.log())
+        t = (d * cube / a).log() + (a < 1) * to_shrink / a
+        found = torch.where(is_accepted & (found == math.inf), t, found)
+    return found
 
 
 #: By the kind of noise.

@@ -12,7 +12,10 @@ from torch import distributions as _torch
 
 from torchreparam._frame.kl import kl_divergence
 from torchreparam.distributions._bernoulli import Bernoulli
+from torchreparam.distributions._beta import Beta
 from torchreparam.distributions._categorical import Categorical
+from torchreparam.distributions._dirichlet import Dirichlet
+from torchreparam.distributions._gamma import Gamma
 from torchreparam.distributions._independent import Independent
 from torchreparam.distributions._laplace import Laplace
 from torchreparam.distributions._log_normal import LogNormal
@@ -23,6 +26,7 @@ from torchreparam.distributions._one_hot_categorical import (
     OneHotCategoricalStraightThrough,
 )
 from torchreparam.distributions._relaxed_categorical import RelaxedOneHotCategorical
+from torchreparam.distributions._student_t import StudentT
 from torchreparam.distributions._tanh_normal import TanhNormal
 
 if _TYPE_CHECKING:  # which keeps the first meaning of a name
@@ -30,7 +34,10 @@ if _TYPE_CHECKING:  # which keeps the first meaning of a name
 
 __all__ = [
     "Bernoulli",
+    "Beta",
     "Categorical",
+    "Dirichlet",
+    "Gamma",
     "Independent",
     "Laplace",
     "LogNormal",
@@ -39,6 +46,7 @@ __all__ = [
     "OneHotCategorical",
     "OneHotCategoricalStraightThrough",
     "RelaxedOneHotCategorical",
+    "StudentT",
     "TanhNormal",
     "kl_divergence",
 ]

@@ -43,7 +43,8 @@ def drawn(members: Mapping[Any, Any], asked: DrawRequest) -> tuple[dict[Any, Ten
                 family._check_for_sample(tensors, forms, key)
             if family._ops.own_log_prob is not None and noise is None:
                 # Its record holds one key, so it has that to itself.
-                randomness[key] = op.randomness(tensors, sample_shape + shape, dtype, generator)
+                shape = sample_shape + shape
+                randomness[key] = op.randomness(tensors, forms, shape, dtype, generator)
             continue
         member = as_distribution(member)
         if method == "rsample" and not member.has_rsample:

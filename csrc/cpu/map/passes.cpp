@@ -14,7 +14,7 @@ constexpr bool derives_apart() {
   int usual_inputs = 0;
   for (const math::Source source : Pass::kSources)
     usual_inputs += source.role != math::Source::kLogSlope;
-  return usual_inputs >= 6;
+  return usual_inputs >= 6 || math::kIsLengthy<Pass>;
 }
 
 template <math::Source::Role kRole, class T>
@@ -47,11 +47,28 @@ TR_INLINE void run_pass(math::Options options, uint32_t underived, const T* cons
   }
 }
 
+template <class Pass, class T, size_t... kInput>
+TR_INLINE void run_lengthy_pass(math::Options options, const T* const* inputs, T* const* outputs,
+                                int count, std::index_sequence<kInput...>) {
+  using V = Vector<T>;
+  for (int64_t i = 0; i < count; i += kLanes<V>) {
+    const auto results = Pass::apply(options, load<V>(inputs[kInput] + i)...);
+    static_assert(sizeof...(kInput) <= kMaxInputs && results.kSize <= kMaxOutputs);
+    TR_UNROLL
+    for (int output = 0; output < results.kSize; ++output) {
+      store(outputs[output] + i, results.value[output]);
+    }
+  }
+}
+
 template <class Pass, class T>
 void pass_loop(math::Options options, uint32_t underived, const T* const* inputs, T* const* outputs,
                int count) {
-  run_pass<Pass>(options, underived, inputs, outputs, count,
-                 std::make_index_sequence<std::size(Pass::kSources)>{});
+  if constexpr (math::kIsLengthy<Pass>) {
+    run_lengthy_pass<Pass>(options, inputs, outputs, count, math::EachSource<Pass>{});
+  } else {
+    run_pass<Pass>(options, underived, inputs, outputs, count, math::EachSource<Pass>{});
+  }
 }
 
 template <class T, class... Pass>

@@ -97,7 +97,7 @@ uint32_t draw_counts(const RowCounts& job, int64_t begin, int64_t end) {
 // Most counts are small whole numbers, for which the formula is at its slowest.
 double stirling_rest(double count) {
   static const auto small = [] {
-    std::array<double, math::kLeastStirlingCount> table{};
+    std::array<double, 24> table{};
     for (size_t k = 1; k < table.size(); ++k) table[k] = math::stirling_rest(k);
     return table;
   }();

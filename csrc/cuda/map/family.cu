@@ -15,8 +15,11 @@ template <class Pass>
 const PassKernels* make_kernels() {
   static PassKernels kernels{count_gradients<Pass>(InputIndices<Pass>{}), nullptr,
                              launch_plan<Pass, float>, launch_plan<Pass, double>};
-  // A copy is there to add up partial sums, and goes straight to the tiled kernel.
-  if constexpr (!std::is_same_v<Pass, math::Copy>) kernels.matrix = launch_matrix<Pass>;
+  // A copy is there to add up partial sums, and goes straight to the tiled kernel. So does a pass
+  // whose own arithmetic outweighs that kernel's.
+  if constexpr (!std::is_same_v<Pass, math::Copy> && !math::kIsLengthy<Pass>) {
+    kernels.matrix = launch_matrix<Pass>;
+  }
   return &kernels;
 }
 

@@ -31,7 +31,7 @@ class MatrixPlanner {
   }
 
   bool run() {
-    if (!cut_tiles()) return false;
+    if (!kernels_.matrix || !cut_tiles()) return false;
     if (map_.key) take(pack_ == 4 ? sizeof(TileNoise<float, 4>) : sizeof(TileNoise<float, 8>));
     for (int i = 0; i < map_.operand_count(); ++i) {
       if (!describe(i)) return false;

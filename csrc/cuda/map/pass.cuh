@@ -76,6 +76,21 @@ TR_NOINLINE Pack<T, 2> any_logs(Pack<T, 2> pair) {
   return {{math::log(pair.at[0]), math::log(pair.at[1])}};
 }
 
+// For the same reason, and since a pack's worth of it would not fit the registers.
+template <class Pass, class... T>
+TR_NOINLINE auto lengthy(math::Options options, T... inputs) {
+  return Pass::apply(options, inputs...);
+}
+
+template <class Pass, class... T>
+TR_DEVICE auto results_of(math::Options options, T... inputs) {
+  if constexpr (math::kIsLengthy<Pass>) {
+    return lengthy<Pass>(options, inputs...);
+  } else {
+    return Pass::apply(options, inputs...);
+  }
+}
+
 template <class T, int kCount, class Function>
 TR_DEVICE void each_pair(Pack<T, kCount>& pack, Function function) {
 #pragma unroll
@@ -128,7 +143,7 @@ TR_DEVICE void apply(math::Options options, const Pack<T, kCount> (&inputs)[kInp
                      std::integer_sequence<int, kInput...>) {
 #pragma unroll
   for (int j = 0; j < kCount; ++j) {
-    const auto results = Pass::apply(options, inputs[kInput].at[j]...);
+    const auto results = results_of<Pass>(options, inputs[kInput].at[j]...);
 #pragma unroll
     for (int i = 0; i < kOutputs<Pass>; ++i) outputs[i].at[j] = results.value[i];
   }

@@ -8,7 +8,7 @@ namespace torchreparam::math {
 struct Normal {
   static constexpr char kName[] = "normal";
   static constexpr Noise kNoise = Noise::kNormal;
-  static constexpr double kLogRootTwoPi = 0.91893853320467274178, kEntropy = kLogRootTwoPi + 0.5;
+  static constexpr double kEntropy = kLogRootTwoPi + 0.5;
 
   template <class V>
   static TR_INLINE V standard(V noise) {

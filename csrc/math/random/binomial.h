@@ -2,22 +2,15 @@
 #pragma once
 
 #include "math/rows/categorical.h"
+#include "math/special/gamma.h"
 
 namespace torchreparam::math {
 
 // Below this mean, inversion; from it on, rejection, whose constants are fitted from there.
 inline constexpr double kLeastRejectionMean = 10;
 
-// log(k!) less Stirling's (k + 1/2) log(k + 1) - (k + 1) + log(2 pi) / 2. Within 1e-12.
-TR_INLINE double stirling_error(double k) {
-  const double x = k + 1;
-  if (k < 10) {
-    double factorial = 1;
-    for (double factor = 2; factor <= k; ++factor) factorial *= factor;
-    return log(factorial) - (k + 0.5) * log(x) + x - 0.91893853320467274;
-  }
-  return horner(1 / (x * x), 1.0 / 12, -1.0 / 360, 1.0 / 1260, -1.0 / 1680) / x;
-}
+// log(k!) less Stirling's (k + 1/2) log(k + 1) - (k + 1) + log(2 pi) / 2.
+TR_INLINE double stirling_error(double k) { return stirling_rest_from_one(k + 1); }
 
 // Walks up from 0, in about n p + 1 steps. -1 if rounding left the uniform beyond the last term.
 TR_INLINE double binomial_by_inversion(double n, double p, double uniform) {

@@ -101,6 +101,15 @@ TR_INLINE Draws<V> signed_uniform_draws(const Quad<Bits<V>>& words) {
   return draws;
 }
 
+// Minus the log of a uniform on (0, 1), which is half of the noise if that is positive, and else 1
+// plus that half. So both ends have every bit of a word.
+template <class V>
+TR_INLINE V exponential_of_signed(V noise) {
+  const V half = noise * 0.5f, base = select(noise < 0, splat<V>(1), 0), uniform = base + half;
+  const V rounded_off = (base - uniform) + half;
+  return -log_of_normal(uniform) - rounded_off;
+}
+
 template <Noise kKind, class V>
 TR_INLINE Draws<V> draws_of(const Quad<Bits<V>>& words) {
   if constexpr (kKind == Noise::kNormal) return normal_draws<V>(words);

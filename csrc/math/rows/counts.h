@@ -7,17 +7,14 @@
 #pragma once
 
 #include "math/rows/categorical.h"
+#include "math/special/gamma.h"
 
 namespace torchreparam::math {
 
-// From here on, Stirling's series is within 4e-16.
-inline constexpr int kLeastStirlingCount = 24;
-
 // log x! - (x log x - x), which is about log(2 pi x) / 2. NaN below 0.
 TR_INLINE double stirling_rest(double x) {
-  if (x < kLeastStirlingCount) return ::lgamma(x + 1) - x * log(x) + x;
-  const double series = horner(1 / (x * x), 1.0 / 12, -1.0 / 360, 1.0 / 1260, -1.0 / 1680);
-  return log(6.283185307179586 * x) / 2 + series / x;
+  const double log_x = log(x);
+  return log_x / 2 + kLogRootTwoPi + Stirling<double>(x).rest(log_x);
 }
 
 // count log(count / expected) - (count - expected). Where `log_prob` is a floor, it is not the log

@@ -7,14 +7,11 @@
 
 namespace torchreparam::math {
 
-// The noise stands for a uniform on (0, 1): half of itself if it is positive, and else 1 plus that
-// half. So the upper tail, which decides how rare a class can be drawn, has every bit of a word.
-// It reaches from -3.13 to 22.9 for floats, and from -3.81 to 45.1 for doubles.
+// The upper tail, which decides how rare a class can be drawn, has every bit of a word. The noise
+// reaches from -3.13 to 22.9 for floats, and from -3.81 to 45.1 for doubles.
 template <class V>
 TR_INLINE V gumbel_of_signed(V noise) {
-  const V half = noise * 0.5f, base = select(noise < 0, splat<V>(1), 0), uniform = base + half;
-  const V rounded_off = (base - uniform) + half;
-  return -log_of_normal(-log_of_normal(uniform) - rounded_off);
+  return -log_of_normal(exponential_of_signed(noise));
 }
 
 // One class of a result, and its upstream gradient. A masked class has no say in any gradient, even

@@ -10,6 +10,8 @@ inline constexpr int kFractionBits = kSingle<V> ? 23 : 52;
 template <class V>
 inline constexpr int kExponentBias = kSingle<V> ? 127 : 1023;
 
+inline constexpr double kLog2 = 0.69314718055994530942, kLogRootTwoPi = 0.91893853320467274178;
+
 // log 2 in two parts. The first is short enough that its product with an exponent is exact.
 template <class V>
 inline constexpr Real<V> kLog2High = Real<V>(kSingle<V> ? 0x1.62e4p-1 : 0x1.62e42feep-1);
@@ -94,6 +96,25 @@ TR_INLINE V log_of_ratio(V a, V b) {
 template <class V>
 TR_INLINE V less_one(V x, V exp_of_x) {
   return select(abs(x) < 0.34f, fma(x * x, exp_remainder(x), x), exp_of_x - 1);
+}
+
+// exp(x) - 1 - x with all its digits, given exp(x) - 1.
+template <class V>
+TR_INLINE V above_tangent(V x, V exp_less_one) {
+  return select(abs(x) < 0.34f, x * x * exp_remainder(x), exp_less_one - x);
+}
+
+// log(1 + excess) with all its digits, given that sum, rounded, as a normal number. Within 3 ulp.
+template <class V>
+TR_INLINE V log_near_one(V sum, V excess) {
+  return log_of_normal(sum) + select(abs(excess) < 0.5f, excess - (sum - 1), 0);
+}
+
+// The same for a quotient that may be out of range, given a difference of logs that never is.
+template <class V>
+TR_INLINE V log_of_quotient(V quotient, V excess, V rough) {
+  constexpr Real<V> kFar = 0x1p40;
+  return select((quotient > 1 / kFar) & (quotient < kFar), log_near_one(quotient, excess), rough);
 }
 
 // log(1 + x) for x in [0, 1], as `softplus` takes it.

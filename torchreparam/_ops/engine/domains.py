@@ -23,6 +23,10 @@ class Domain(NamedTuple):
 REAL = Domain(validate.REAL, (-0.5, 0.5))
 SCALE = Domain(validate.POSITIVE, (0.25, 0.35), is_positive=True)
 ABOVE_ZERO = Domain(validate.POSITIVE, (0.5, 2.0))
+#: A Gamma's, or what stands for one. A latent's gradient comes back to it.
+CONCENTRATION = Domain(validate.POSITIVE, (0.5, 6.0), is_positive=True)
+FROM_ZERO = Domain(validate.NON_NEGATIVE, (0.5, 2.0))
+FRACTION = Domain(validate.PROBABILITY, (0.1, 0.9))
 CHANCE = Domain(validate.PROBABILITY, (0.1, 0.9), is_chance=True)
 BOOLEAN = Domain(validate.BOOLEAN, (0.0, 1.0))
 LOW = Domain(validate.REAL, (-2.0, -1.0), is_bound=True)

@@ -105,6 +105,7 @@ class Op:
     def randomness(
         self,
         arguments: Sequence[Tensor],
+        forms: Forms,
         shape: Sequence[int],
         dtype: torch.dtype,
         generator: torch.Generator | None,

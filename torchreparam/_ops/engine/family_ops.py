@@ -5,6 +5,7 @@ from typing import Any
 
 from torchreparam._ops.engine.domains import REAL, Domain
 from torchreparam._ops.engine.elementwise import Op
+from torchreparam._ops.engine.latents import Latents, Staged
 from torchreparam._ops.engine.noise import NORMAL
 
 
@@ -14,6 +15,7 @@ class FamilyOps:
     | formula | takes | gives |
     |---|---|---|
     | `rsample`, or `sample` if a draw has no gradient | the noise, the parameters | a draw |
+    | `log_rsample` | as `rsample` | a draw's log |
     | `log_prob` | a value, the parameters | its log-prob |
     | `rsample_and_log_prob`, `sample_and_log_prob`, `path_only` | as `rsample` | both |
     | `through_draw`, which follows `path_only` | as `rsample`, then the draw | 0 |
@@ -21,6 +23,7 @@ class FamilyOps:
     | `entropy` | the parameters that it names | the entropy |
     | `kl`, and `kl_of_scales` for no forms | parameters of p, then of q | the KL |
 
+    `noise` is a kind of noise, or else `Latents`, which a formula takes after the parameters.
     An op whose formula is missing is None. `kl` gives another family's, where that is the same.
     `formulas.by_hand()`, if there is one, gives a `ByHand` for any of these names.
     """
@@ -30,7 +33,7 @@ class FamilyOps:
         family: str,
         formulas: Any,
         parameters: Mapping[str, Domain],
-        noise: int,
+        noise: int | Latents,
         value: Domain = REAL,
         kl: Op | None = None,
     ) -> None:
@@ -41,6 +44,12 @@ class FamilyOps:
             options["by_hand"] = by_hand.get(method)
             return formula and Op(family, method, formula, domains, **options)
 
+        def drawing(method: str, after: Mapping[str, Domain], **options: Any) -> Any:
+            if isinstance(noise, int):
+                return op(method, {**parameters, **after}, noise=noise, **options)
+            found = op(method, {**parameters, **noise.domains, **after}, **options)
+            return found and Staged(found, noise, len(parameters), method != "sample_and_log_prob")
+
         def named_by(method: str, known: Mapping[str, Domain]) -> dict[str, Domain]:
             code = getattr(getattr(formulas, method, None), "__code__", None)
             names = code.co_varnames[: code.co_argcount] if code else ()
@@ -49,16 +58,18 @@ class FamilyOps:
         self.parameters, self.value, self.noise = parameters, value, noise
         #: Whether a caller may choose the noise. Each of the choices is Normal noise.
         self.takes_noise = noise == NORMAL
-        with_draw, both = {**parameters, "value": value}, {"noise": noise, "summed": 1}
+        draw = {"value": value}
         is_linear = getattr(formulas, "has_linear_draw", False)
-        self.rsample: Op = op("rsample", parameters, noise=noise, is_linear=is_linear)
-        self.sample: Op = op("sample", parameters, noise=noise) or self.rsample
+        self.rsample: Op = drawing("rsample", {}, is_linear=is_linear)
+        self.log_rsample: Op = drawing("log_rsample", {})
+        self.sample: Op = drawing("sample", {}) or self.rsample
         self.log_prob: Op = op("log_prob", {"value": value, **parameters}, summed=0)
-        self.rsample_and_log_prob: Op | None = op("rsample_and_log_prob", parameters, **both)
-        self.sample_and_log_prob: Op | None = op("sample_and_log_prob", parameters, **both)
-        sequel = op("through_draw", with_draw, noise=noise, summed=0)
-        self.path_only: Op | None = op("path_only", parameters, sequel=sequel, **both)
-        self.own_log_prob: Op | None = op("own_log_prob", with_draw, **both)
+        self.rsample_and_log_prob: Op | None = drawing("rsample_and_log_prob", {}, summed=1)
+        self.sample_and_log_prob: Op | None = drawing("sample_and_log_prob", {}, summed=1)
+        sequel = drawing("through_draw", draw, summed=0)
+        sequel = sequel.op if isinstance(sequel, Staged) else sequel
+        self.path_only: Op | None = drawing("path_only", {}, sequel=sequel, summed=1)
+        self.own_log_prob: Op | None = drawing("own_log_prob", draw, summed=1)
 
         of_entropy = named_by("entropy", parameters)
         self.entropy: Op | None = op("entropy", of_entropy, summed=0)

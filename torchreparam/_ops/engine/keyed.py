@@ -20,6 +20,7 @@ from torchreparam._runtime import _backend
 DRAWS_LAST = 8
 _KERNELS: dict[str, Callable[..., Tensor]] = {
     "noise": lambda kernels, *given: kernels.noise(*given),
+    "relative_logs": lambda kernels, *given: kernels.relative_logs(*given),
     "classes": lambda kernels, *given: kernels.classes_of_key(*given, None),
     "counts": lambda kernels, *given: kernels.counts_of_key(*given),
 }
@@ -40,7 +41,7 @@ def key_for(
 def _op(schema: str, meta: Callable[..., Tensor]) -> Callable[..., Any]:
     """Registers a draw. The function that this decorates is its vmap rule."""
     name = schema.partition("(")[0]
-    part = _backend.CORE if name == "noise" else _backend.ROWS
+    part = _backend.CORE if name in ("noise", "relative_logs") else _backend.ROWS
     define_op(f"{schema} -> Tensor", part, _KERNELS[name], meta)
     library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # a draw is a constant
     return torch.library.register_vmap(f"torchreparam::{name}", lib=library)
@@ -48,6 +49,10 @@ def _op(schema: str, meta: Callable[..., Tensor]) -> Callable[..., Any]:
 
 def _meta_noise(key: Tensor, shape: Sequence[int], in_double: bool, kind: int) -> Tensor:
     return key.new_empty(shape, dtype=torch.float64 if in_double else torch.float32)
+
+
+def _meta_logs(key: Tensor, concentration: Tensor) -> Tensor:
+    return concentration.new_empty(concentration.shape)
 
 
 def _meta_classes(key: Tensor, rows: Tensor, request: int, shape: Sequence[int]) -> Tensor:
@@ -68,6 +73,17 @@ def _batched_noise(
 ) -> tuple[Tensor, int]:
     wider = (keys.shape[dims[0]], *shape)
     return torch.ops.torchreparam.noise(_one_of(keys, dims[0]), wider, *rest), 0
+
+
+@_op("relative_logs(Tensor key, Tensor concentration)", _meta_logs)
+def _batched_logs(
+    info: Any, dims: Sequence[Any], key: Tensor, concentration: Tensor
+) -> tuple[Tensor, int]:
+    logs = torch.ops.torchreparam.relative_logs
+    concentration = _batch_first(concentration, dims[1], info.batch_size)
+    if dims[0] is None and len(concentration) > 0:
+        return torch.stack([logs(key, each) for each in concentration]), 0
+    return logs(_one_of(key, dims[0]), concentration), 0
 
 
 @_op("classes(Tensor key, Tensor rows, int request, SymInt[] shape)", _meta_classes)

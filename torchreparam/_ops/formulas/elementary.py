@@ -1,6 +1,8 @@
 """Small functions that the formulas of many families use."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,6 +39,27 @@ def exp_remainder(x: Tensor) -> Tensor:
     for power in range(last - 1, 2, -1):
         series = (series + 1 / math.factorial(power)) * x
     return series + 0.5
+
+
+def above_tangent(x: Tensor) -> Tensor:
+    """exp(x) - 1 - x, with all its digits."""
+    is_near = x.abs() < 0.34
+    near = x.masked_fill(~is_near, 0)
+    return torch.where(is_near, near * near * exp_remainder(near), x.exp() - 1 - x)
+
+
+def floored(value: Tensor, log: Tensor, dtype: torch.dtype) -> Tensor:
+    """At least the dtype's smallest normal number, with the derivatives of `log.exp()`. It is its
+    own slope even there."""
+    return value.detach().clamp(min=torch.finfo(dtype).tiny) * displacement(log).exp()
+
+
+def horner(x: Tensor, coefficients: Sequence[float]) -> Any:
+    """From the lowest. With one coefficient, it is that number."""
+    total: Any = coefficients[-1]
+    for each in coefficients[-2::-1]:
+        total = x * total + each
+    return total
 
 
 def passes_through_draw(stretch: Tensor, dtype: torch.dtype) -> Tensor:

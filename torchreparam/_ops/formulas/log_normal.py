@@ -9,7 +9,12 @@ from torchreparam._ops.engine.domains import ABOVE_ZERO
 from torchreparam._ops.engine.family_ops import FamilyOps
 from torchreparam._ops.engine.forms import Positive, stopped
 from torchreparam._ops.engine.noise import NORMAL
-from torchreparam._ops.formulas.elementary import cancels_well, displacement, passes_through_draw
+from torchreparam._ops.formulas.elementary import (
+    cancels_well,
+    displacement,
+    floored,
+    passes_through_draw,
+)
 from torchreparam._ops.formulas.location_scale import PARAMETERS, restandardize
 from torchreparam._ops.formulas.normal import OPS as NORMAL_OPS
 from torchreparam._ops.formulas.normal import normal
@@ -69,8 +74,7 @@ def entropy(loc: Tensor, scale: Positive) -> tuple[Tensor]:
 
 
 def _exp(u: Tensor, dtype: torch.dtype) -> Tensor:
-    """At least the dtype's smallest normal number. It is its own slope even there."""
-    return u.detach().exp().clamp(min=torch.finfo(dtype).tiny) * displacement(u).exp()
+    return floored(u.detach().exp(), u, dtype)
 
 
 def _passes(value: Tensor, scale: Positive, dtype: torch.dtype) -> Tensor:

@@ -1,0 +1,115 @@
+"""The Dirichlet, from the Gamma's ops.
+
+Let A be the sum of the concentrations. Gamma draws of rate A have a sum that is independent of
+their shares, and is a Gamma of concentration A and rate A. So each of the Dirichlet's results is a
+sum of the Gammas', less that of their sum. With that rate, no large terms cancel.
+
+The tensors are in the working dtype, and so are the results.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchreparam._ops.engine.domains import CONCENTRATION
+from torchreparam._ops.engine.family_ops import FamilyOps
+from torchreparam._ops.engine.forms import Positive
+from torchreparam._ops.engine.left_out import by_row
+from torchreparam._ops.formulas import concrete, gamma
+from torchreparam._ops.formulas.elementary import cancels_well, displacement
+from torchreparam._ops.formulas.gamma_core import FOLLOW, relative_logs
+from torchreparam._ops.formulas.stirling import Stirling
+
+#: It has no ops of its own.
+OPS = FamilyOps("dirichlet", None, {"concentration": CONCENTRATION}, gamma.LATENTS)
+_GAMMA: Any = gamma.OPS
+
+
+def randomness(given: Positive, shape: Sequence[int], generator: torch.Generator | None) -> Tensor:
+    return relative_logs([given.detach()], shape, generator)
+
+
+def logs_of_draw(given: Positive, randomness: Tensor) -> Tensor:
+    def formula(given: Positive, t: Tensor) -> list[Tensor]:
+        return [(_log_mean(given, _total(given.detach())) + t).log_softmax(-1)]
+
+    (t,) = FOLLOW((given.tensor, randomness), (given.form,), randomness.shape, randomness.dtype)
+    return by_row(formula, [given, t])[0]
+
+
+def draw(logs: Tensor, dtype: torch.dtype) -> Tensor:
+    """In `dtype`. Dividing by the sum takes off the rounding that all the logs of a row share."""
+    total = logs.detach().exp().sum(-1, keepdim=True)
+    return _GAMMA.rsample.op((logs.new_ones(()), total, logs), (), logs.shape, dtype)[0]
+
+
+def log_prob_of_logs(given: Positive, logs: Tensor, value: Tensor | None = None) -> Tensor:
+    """With `value`, the gradient goes through that, as torch's does, in the rows that lose no
+    digits by it."""
+
+    def formula(given: Positive, logs: Tensor, *value: Tensor) -> Tensor:
+        total, off_simplex = _total(given), 0.0
+        if value:
+            is_led = cancels_well(1 / total.detach(), logs.dtype)
+            logs = torch.where(is_led, concrete.behind(value[0], logs), logs)
+            off_simplex = total * displacement(logs.exp().sum(-1, keepdim=True)) * is_led
+        arguments = given.tensor, total, logs - _log_mean(given, total)
+        _, terms = _GAMMA.rsample_and_log_prob.op(arguments, (given.form,), (), logs.dtype, 1)
+        return terms.unsqueeze(-1) - _log_prob_of_sum(total) + off_simplex
+
+    return _by_row(formula, given, logs, *(() if value is None else (value,)))
+
+
+def log_prob(given: Positive, value: Tensor, rounding: float) -> Tensor:
+    """A value whose sum is within `rounding` of 1 is on the simplex."""
+
+    def formula(given: Positive, value: Tensor) -> Tensor:
+        total, excess = _total(given), value.sum(-1, keepdim=True) - 1
+        excess = torch.where(excess.abs() <= rounding, displacement(excess), excess)
+        (terms,) = _GAMMA.log_prob(
+            (value, given.tensor, total), (None, given.form), (), value.dtype, 1
+        )
+        return terms.unsqueeze(-1) - _log_prob_of_sum(total) + total * excess
+
+    return _by_row(formula, given, value)
+
+
+def entropy(given: Positive) -> Tensor:
+    def formula(given: Positive) -> Tensor:
+        total, (raw, form) = _total(given), given
+        (terms,) = _GAMMA.entropy((raw, total), (form,), (), raw.dtype, 1)
+        (of_sum,) = _GAMMA.entropy((total, total), (), (), raw.dtype)
+        mean_log = (Stirling(total, total.log()).slope() - 0.5) / total  # of the sum
+        return terms.unsqueeze(-1) - of_sum - mean_log * (raw.shape[-1] - 1)
+
+    return _by_row(formula, given)
+
+
+def kl(p: Positive, q: Positive) -> Tensor:
+    def formula(p: Positive, q: Positive) -> Tensor:
+        totals, dtype = (_total(p), _total(q)), p.tensor.dtype
+        arguments = p.tensor, totals[0], q.tensor, totals[1]
+        (terms,) = _GAMMA.kl(arguments, (p.form, None, q.form), (), dtype, 1)
+        (of_sums,) = _GAMMA.kl((totals[0], totals[0], totals[1], totals[1]), (), (), dtype)
+        return terms.unsqueeze(-1) - of_sums
+
+    return _by_row(formula, p, q)
+
+
+def _by_row(formula: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    return by_row(lambda *gated: [formula(*gated)], inputs)[0].squeeze(-1)
+
+
+def _total(given: Positive) -> Tensor:
+    return given.value().sum(-1, keepdim=True)
+
+
+def _log_mean(given: Positive, total: Tensor) -> Tensor:
+    """A quotient has more digits than a difference of logs, but a form's value may underflow."""
+    return (given.tensor / total).log() if given.form is None else given.log() - total.log()
+
+
+def _log_prob_of_sum(total: Tensor) -> Tensor:
+    return _GAMMA.log_prob((total.new_ones(()), total, total), (), (), total.dtype)[0]
