@@ -1,11 +1,7 @@
-"""What a rank sends and what it holds, seen from below DTensor."""
-
-import contextlib
-import itertools
+"""What a rank sends, seen from below DTensor."""
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -26,18 +22,3 @@ class Traffic(TorchDispatchMode):
             tensors = {id(each): each for each in tree_leaves((args, result))}.values()
             self.bytes += sum(each.nbytes for each in tensors if isinstance(each, torch.Tensor))
         return result
-
-
-@contextlib.contextmanager
-def allocations():
-    """Gives a list, which afterwards holds the size of each allocation, and minus that of each
-    release."""
-    sizes = []
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        yield sizes
-    events = sorted(profiler.profiler.kineto_results.events(), key=lambda each: each.start_ns())
-    sizes += [each.nbytes() for each in events if each.name() == "[memory]"]
-
-
-def peak(sizes):
-    return max(itertools.accumulate(sizes, initial=0))

@@ -9,7 +9,8 @@ import math
 
 import pytest
 import torch
-from dtensor_meters import Traffic, allocations, peak
+from dtensor_meters import Traffic
+from memory import allocations, peak
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
