@@ -34,6 +34,7 @@ __all__ = [
     "Laplace",
     "LogNormal",
     "Multinomial",
+    "MultivariateNormal",
     "Normal",
     "OneHotCategorical",
     "OneHotCategoricalStraightThrough",
@@ -84,6 +85,10 @@ class Dirichlet(_Events, _tr.Dirichlet, _pyro.Dirichlet):
 
 class StudentT(_Events, _tr.StudentT, _pyro.StudentT):
     """`torchreparam.StudentT`, as a Pyro distribution."""
+
+
+class MultivariateNormal(_Events, _tr.MultivariateNormal, _pyro.MultivariateNormal):
+    """`torchreparam.MultivariateNormal`, as a Pyro distribution."""
 
 
 class Categorical(_Events, _tr.Categorical, _pyro.Categorical):

@@ -37,6 +37,23 @@ def restore(
     vars(distribution).update(state["attributes"])
 
 
+def named_state(distribution: Distribution, entries: Mapping[str, str]) -> dict[str, Any]:
+    """`entries` names the attribute behind each. A subclass may keep some of them elsewhere."""
+    held = vars(distribution)
+    arguments = {key: held[name] for key, name in entries.items() if name in held}
+    return state_of(distribution, arguments, [*entries.values()])
+
+
+def restore_named(
+    distribution: Distribution, name: str, state: Mapping[str, Any], entries: Mapping[str, str]
+) -> None:
+    """Takes that state, or the bare attributes that a subclass's `__getstate__` gave."""
+    if "attributes" in state or "format" in state:
+        restore(distribution, name, state)
+        state = {own: state[key] for key, own in entries.items() if key in state}
+    vars(distribution).update(state)
+
+
 def upgrade_after_loading(cls: Any) -> None:
     """Has a class whose `__setstate__` is not ours call `_upgrade` all the same."""
     theirs = cls.__setstate__

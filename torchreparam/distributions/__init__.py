@@ -20,6 +20,7 @@ from torchreparam.distributions._independent import Independent
 from torchreparam.distributions._laplace import Laplace
 from torchreparam.distributions._log_normal import LogNormal
 from torchreparam.distributions._multinomial import Multinomial
+from torchreparam.distributions._multivariate_normal import MultivariateNormal
 from torchreparam.distributions._normal import Normal
 from torchreparam.distributions._one_hot_categorical import (
     OneHotCategorical,
@@ -42,6 +43,7 @@ __all__ = [
     "Laplace",
     "LogNormal",
     "Multinomial",
+    "MultivariateNormal",
     "Normal",
     "OneHotCategorical",
     "OneHotCategoricalStraightThrough",

@@ -179,6 +179,8 @@ def check_inside(name: str, value: Tensor, constraint: constraints.Constraint) -
     if domain_of(constraint) == SIMPLEX:
         # The families normalise their weights.
         inside = (value >= 0).all() and value.isfinite().all() and (value > 0).any(-1).all()
+    elif constraint is constraints.positive_definite and value.dtype.itemsize < 4:
+        inside = constraint.check(value.float()).all()  # LAPACK takes no half precision
     else:
         inside = constraint.check(value).all()
     if not inside:

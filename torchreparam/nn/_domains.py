@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints, transform_to
 
+from torchreparam._ops.formulas.triangular import times_transpose
 from torchreparam.nn import _masks
 
 #: A kind and its bounds. It is plain data, for it is pickled with the module.
@@ -80,16 +81,8 @@ def constrain(domain: Domain, raw: Tensor) -> Tensor:
     factor = raw.tril(-1).clamp(-most, most) + diagonal.diag_embed()
     if kind == "lower_cholesky":
         return factor
-    product = _times_transpose(factor)
+    product = times_transpose(factor)
     return (product + product.mT) * (0.5 * _jitter(raw))
-
-
-def _times_transpose(factor: Tensor) -> Tensor:
-    """In the factor's own dtype. Autocast's would round away the smaller eigenvalues."""
-    if factor.is_meta:
-        return factor @ factor.mT
-    with torch.autocast(factor.device.type, enabled=False):
-        return factor @ factor.mT
 
 
 def unconstrain(domain: Domain, value: Tensor) -> Tensor:

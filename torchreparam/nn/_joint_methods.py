@@ -193,6 +193,8 @@ def _tensors_for_noise(key: Any, member: Any) -> Any:
     else:
         inner: Any = distribution_of(key, member)
         inner = unwrapped(inner)[0] if isinstance(inner, td.Independent) else inner
+        if hasattr(type(inner), "_noise_parameters"):
+            return inner._noise_parameters()
         family, tensors = type(inner), inner._held()[0] if isinstance(inner, Elementwise) else None
     if tensors is None or not family._ops.takes_noise:
         raise TypeError(f"member {key!r}, a {family.__name__}, takes no noise=: draw from it apart")
