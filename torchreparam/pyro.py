@@ -33,6 +33,7 @@ __all__ = [
     "Independent",
     "Laplace",
     "LogNormal",
+    "MixtureSameFamily",
     "Multinomial",
     "MultivariateNormal",
     "Normal",
@@ -89,6 +90,10 @@ class StudentT(_Events, _tr.StudentT, _pyro.StudentT):
 
 class MultivariateNormal(_Events, _tr.MultivariateNormal, _pyro.MultivariateNormal):
     """`torchreparam.MultivariateNormal`, as a Pyro distribution."""
+
+
+class MixtureSameFamily(_Events, _tr.MixtureSameFamily, _pyro.MixtureSameFamily):
+    """`torchreparam.MixtureSameFamily`, as a Pyro distribution."""
 
 
 class Categorical(_Events, _tr.Categorical, _pyro.Categorical):

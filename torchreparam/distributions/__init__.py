@@ -19,6 +19,7 @@ from torchreparam.distributions._gamma import Gamma
 from torchreparam.distributions._independent import Independent
 from torchreparam.distributions._laplace import Laplace
 from torchreparam.distributions._log_normal import LogNormal
+from torchreparam.distributions._mixture_same_family import MixtureSameFamily
 from torchreparam.distributions._multinomial import Multinomial
 from torchreparam.distributions._multivariate_normal import MultivariateNormal
 from torchreparam.distributions._normal import Normal
@@ -42,6 +43,7 @@ __all__ = [
     "Independent",
     "Laplace",
     "LogNormal",
+    "MixtureSameFamily",
     "Multinomial",
     "MultivariateNormal",
     "Normal",

@@ -295,7 +295,7 @@ def _ignoring(
 
 def _kl_categorical(p: _TorchCategorical, q: _TorchCategorical) -> Tensor:
     """Σ p(k) (log p(k) - log q(k)), over the classes that are not masked in p."""
-    p_rows, q_rows = _rows_of(p), _rows_of(q)
+    p_rows, q_rows = rows_of(p), rows_of(q)
     p_classes, q_classes = p_rows.tensor.shape[-1], q_rows.tensor.shape[-1]
     if p_classes != q_classes:
         raise RuntimeError(
@@ -310,7 +310,7 @@ def _kl_categorical(p: _TorchCategorical, q: _TorchCategorical) -> Tensor:
     return filled_to(shape, total)
 
 
-def _rows_of(distribution: _TorchCategorical) -> Rows:
+def rows_of(distribution: _TorchCategorical) -> Rows:
     if isinstance(distribution, Categorical):
         distribution._bypass(uses_probs=True)
         return distribution._held()
@@ -320,7 +320,9 @@ def _rows_of(distribution: _TorchCategorical) -> Rows:
     logits = distribution.logits
     if "probs" in made and logits._base is not None:
         # torch's `expand` forgets which one was given, and logits made from probs hide the zeros.
-        logits = logits.masked_fill(made["probs"] == 0, -math.inf)
+        # A probability that has only underflowed has a logit far below their floor.
+        is_floored = logits > math.log(torch.finfo(logits.dtype).tiny)
+        logits = logits.masked_fill((made["probs"] == 0) & is_floored, -math.inf)
     return Rows(logits, True)
 
 

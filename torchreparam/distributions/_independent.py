@@ -100,6 +100,14 @@ def unwrapped(independent: Any, *methods: str) -> tuple[Any, int]:
     return base, dims
 
 
+def without_independents(distribution: Any, *methods: str) -> tuple[Any, int]:
+    """The same, of any distribution. A subclass is plain if it has none of the methods its own."""
+    kind = Independent if isinstance(distribution, Independent) else _TorchIndependent
+    if not isinstance(distribution, kind) or overrides(distribution, kind, *methods):
+        return distribution, 0
+    return unwrapped(distribution, *methods)
+
+
 def independent_kl(p: _TorchIndependent, q: _TorchIndependent) -> Tensor:
     (p_base, dims), (q_base, q_dims) = unwrapped(p), unwrapped(q)
     if dims != q_dims:
