@@ -62,7 +62,7 @@ def test_a_module_builds_factors_and_validates_its_matrix_once_a_call(name, mode
     ):
         with mode(), Calls() as calls:
             call()
-        built, factored = calls.counts["diag_embed"], calls.counts["linalg_cholesky"]
+        built, factored = calls.counts["diag_embed"], calls.counts["linalg_cholesky_ex"]
         validated = calls.counts["triu" if is_factor else "le"]
         assert (built, factored, validated) == (1, 0 if is_factor else 1, 1)
 
@@ -135,7 +135,7 @@ def test_a_joint_of_both_is_fitted_to_data(native):
 def full_covariance(a, b):
     factor = (a[:, :, None] * b[:, None]).tril(-1) + b.exp().diag_embed()
     q = tr.MultivariateNormal(a, scale_tril=factor, **CHECKED)
-    matrix = factor[0] @ factor[0].T
+    matrix = (factor[0, :, None] * factor[0]).sum(-1)
     prior = tr.MultivariateNormal(b[0], matrix, **CHECKED)
     other = tr.MultivariateNormal(b, precision_matrix=matrix, **CHECKED).expand((2, a.shape[0]))
     scores = prior.log_prob(a), other.entropy(), tr.kl_divergence(q, prior)
@@ -193,7 +193,7 @@ def test_compiled_code_leaves_a_missing_value_out_and_refuses_a_bad_matrix(nativ
     right = td.MultivariateNormal(LOC, covariance).log_prob(value[0])
     found = compiled(covariance, value)[0]
     assert_close(*(torch.autograd.grad(each, covariance) for each in (found, right)))
-    for matrix, message in (FACTOR, "must be symmetric"), (-torch.eye(2), "positive-definite"):
+    for matrix, message in (FACTOR, "must be symmetric"), (-torch.eye(2), "positive definite"):
         with pytest.raises(RuntimeError, match=message):
             compiled(matrix.clone().requires_grad_(), value)
 

@@ -273,13 +273,15 @@ def _widened(name: str, tensor: Tensor) -> Tensor:
 
 
 def _factored(name: str, matrix: Tensor, validates: bool = False) -> Tensor:
-    factor_of = torch.linalg.cholesky if name == "covariance_matrix" else inverse_factor
-    try:
-        return factor_of(_widened(name, matrix))
-    except torch.linalg.LinAlgError as error:  # type: ignore[attr-defined]
-        if validates:
-            raise _refusal(name, matrix) from None
-        raise type(error)(f"{name} must be positive definite: {error}") from None
+    """The compiler in torch 2.11 drops the check that `cholesky` makes, so this has its own."""
+    factor_of = torch.linalg.cholesky_ex if name == "covariance_matrix" else inverse_factor
+    factor, failures = factor_of(_widened(name, matrix))
+    demand = f"{name} must be positive definite"
+    if validate.holds(failures == 0, demand):
+        return factor
+    if validates:
+        raise _refusal(name, matrix)
+    raise torch.linalg.LinAlgError(f"{demand}, but is:\n{matrix}")  # type: ignore[attr-defined]
 
 
 def _refusal(name: str, tensor: Tensor) -> ValueError:

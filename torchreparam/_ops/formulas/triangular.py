@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 
-def inverse_factor(matrix: Tensor) -> Tensor:
-    """The Cholesky factor of the matrix's inverse, which is never formed.
+def inverse_factor(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """As `cholesky_ex` of the matrix's inverse, which is never formed.
 
     Factored with its axes reversed, the matrix is U Uᵀ with U upper-triangular, so its inverse is
     L Lᵀ with L the inverse of Uᵀ.
     """
-    upper = torch.linalg.cholesky(matrix.flip(-2, -1)).flip(-2, -1)
-    return torch.linalg.solve_triangular(upper.mT, identity_like(matrix), upper=False)
+    reversed_factor, failures = torch.linalg.cholesky_ex(matrix.flip(-2, -1))
+    upper = reversed_factor.flip(-2, -1)
+    return torch.linalg.solve_triangular(upper.mT, identity_like(matrix), upper=False), failures
 
 
 def identity_like(matrix: Tensor) -> Tensor:
