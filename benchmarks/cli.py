@@ -10,14 +10,22 @@ from pathlib import Path
 import torch
 
 import torchreparam as tr
-from benchmarks import THREADS, discrete, gammas, modules, normal, objectives, relaxed, tokens
-from benchmarks import THREADS, densities, discrete, modules, normal, objectives, relaxed, tokens
+from benchmarks import (
+    THREADS,
+    densities,
+    discrete,
+    gammas,
+    modules,
+    normal,
+    objectives,
+    relaxed,
+    tokens,
+)
 from benchmarks.report import Result, as_json, describe_setup, format_results, format_setup
 from benchmarks.timing import median_seconds
 from benchmarks.workload import Workload, check_agreement
 
-FAMILIES = (normal, discrete, modules, objectives, tokens, relaxed, gammas)
-FAMILIES = (normal, discrete, modules, objectives, tokens, relaxed, densities)
+FAMILIES = (normal, discrete, modules, objectives, tokens, relaxed, gammas, densities)
 WORKLOADS = {workload.name: workload for family in FAMILIES for workload in family.WORKLOADS}
 PEERS = ("eager", "compile", "jax", "numpy")
 

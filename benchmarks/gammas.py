@@ -29,7 +29,7 @@ def gamma() -> Contest:
 
         return (random.gamma(key, concentration) / rate,)
 
-    ours = eager_step(lambda *given: (tr.Gamma(*given, False).rsample(),), inputs, upstream)
+    ours = eager_step(lambda a, rate: (tr.Gamma(a, rate, False).rsample(),), inputs, upstream)
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=True)
     return Contest(ours, peers, philox_bits(4 * inputs[0].numel()), draws_noise=True)
 

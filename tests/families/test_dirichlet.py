@@ -168,6 +168,14 @@ def test_it_is_built_once_and_follows_its_steps():
     assert_close(old.concentration, torch.full((3,), math.log(2)))
 
 
+def test_a_mixture_of_them_draws_from_the_chosen_one():
+    components = tr.Dirichlet(tr.Exp(T([[9.0, 0.0, 0.0], [0.0, 0.0, 9.0]])))
+    value = tr.MixtureSameFamily(tr.Categorical(T([[1.0, 0.0], [0.0, 1.0]])), components).sample(
+        (5,)
+    )
+    assert_close(value, T([[1.0, 0, 0], [0, 0, 1]]).expand(5, 2, 3), atol=0.01, rtol=0)
+
+
 def test_a_joint_of_modules_knows_its_draws():
     member = tr.nn.Distribution(tr.Dirichlet, concentration=torch.full((2, 3), 1e-3))
     joint = tr.nn.Joint([member, tr.nn.Normal(0.0, 1.0)])

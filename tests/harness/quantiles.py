@@ -1,4 +1,4 @@
-"""A Gamma draw that follows its quantile to every order, in float64, for moderate concentrations."""
+"""A Gamma draw that follows its quantile to every order, in float64, if it is moderate."""
 
 import math
 import warnings

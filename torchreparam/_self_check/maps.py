@@ -42,8 +42,8 @@ def check_core(bench: Bench) -> None:
             require(f"runs of noise in {dtype}", runs == torch.stack([found[:300], found[-300:]]))
         concentration = bench.uniform((1500,), -3, 3, dtype).exp()
         found = bench.kernels.relative_logs(key.to(bench.device), concentration.to(bench.device))
-        exact = stream.relative_logs(key, concentration)
-        require_close(f"Gamma draws in {dtype}", found, exact, dtype)
+        right = stream.relative_logs(key, concentration)
+        require_close(f"Gamma draws in {dtype}", found, right, dtype)
     for dtype in torch.float32, torch.float64, torch.float16, torch.bfloat16:
         _check_domains(bench, dtype)
 

@@ -25,9 +25,9 @@ def _promoted(index: int) -> Any:
 class Beta(Elementwise, td.Beta, Lacking, ops=OPS):
     """A drop-in for `torch.distributions.Beta`, which draws in log space.
 
-    A draw is at least `finfo.tiny`, and below 1. The `*_and_log_prob` methods take the log-prob from
-    its logit, so it is right where the draw has met either bound. So is `log_prob` of a draw that
-    this distribution returned.
+    A draw is at least `finfo.tiny`, and below 1. The `*_and_log_prob` methods take the log-prob
+    from its logit, so it is right where the draw has met either bound. So is `log_prob` of a draw
+    that this distribution returned.
 
     >>> head = torch.zeros(2, 6)
     >>> policy = Independent(Beta(Softplus(head, floor=1), Softplus(head, floor=1)), 1)

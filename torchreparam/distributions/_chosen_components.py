@@ -15,6 +15,7 @@ from torchreparam._frame.sampling import DrawRequest
 from torchreparam._ops.engine.noise import drawn_noise
 from torchreparam._ops.engine.saving import is_recorded
 from torchreparam._ops.formulas.triangular import affine
+from torchreparam.distributions._dirichlet import Dirichlet
 from torchreparam.distributions._independent import without_independents
 from torchreparam.distributions._multivariate_normal import MultivariateNormal, operands
 
@@ -37,7 +38,8 @@ def draw_chosen(components: Any, index: Tensor, generator: torch.Generator | Non
     def chosen(tensor: Tensor) -> Tensor:
         return _gathered(tensor, index, components.batch_shape[-1], event)
 
-    if fuses(base, *_DRAWS) and not base._event_shape:
+    is_dirichlet = isinstance(base, Dirichlet) and not base._overrides(*_DRAWS)
+    if is_dirichlet or (fuses(base, *_DRAWS) and not base._event_shape):
         tensors, forms = base._held()
         picked = base._family._from_parts([*map(chosen, tensors)], forms, False)
     elif type(base) in _REBUILT and not overrides(base, type(base), *_DRAWS):

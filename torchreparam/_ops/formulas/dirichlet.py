@@ -50,7 +50,8 @@ def log_prob_of_logs(given: Positive, logs: Tensor, value: Tensor | None = None)
     digits by it."""
 
     def formula(given: Positive, logs: Tensor, *value: Tensor) -> Tensor:
-        total, off_simplex = _total(given), 0.0
+        total = _total(given)
+        off_simplex: Tensor | float = 0.0
         if value:
             is_led = cancels_well(1 / total.detach(), logs.dtype)
             logs = torch.where(is_led, concrete.behind(value[0], logs), logs)

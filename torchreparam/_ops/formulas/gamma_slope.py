@@ -9,7 +9,7 @@ from torchreparam._ops.formulas.stirling import digamma_of_next
 
 
 def slope(log_a: Tensor, t: Tensor) -> Tensor:
-    """d t / d log(a). Each method runs on all the elements, with harmless values for the others'."""
+    """d t / d log(a). Each method runs on all the elements, made harmless where not its own."""
     is_double = t.dtype == torch.float64
     large, a, log_x = 8 if is_double else 4, log_a.exp(), log_a + t
     x, gap = log_x.clamp(min=-50.0).exp(), digamma_of_next(a) - log_x
