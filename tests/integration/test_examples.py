@@ -45,7 +45,7 @@ def run(name, *arguments, monkeypatch, capsys):
     [
         ("vae.py", 20, -27.5, 0.4),
         ("bayesian_network.py", 20, -0.5, 0.1),
-        ("gamma_poisson.py", 20, -150, 2),
+        ("gamma_poisson.py", 100, -150, 2),
     ],
 )
 def test_a_model_scores_as_it_does_on_torch(

@@ -53,7 +53,8 @@ TR_INLINE V gamma_slope(V a, V log_a, V t) {
   if (!any(!is_central)) return slope;
   const V log_x = log_a + t, x = exp(at_least(log_x, -50)), gap = digamma_of_next(a) - log_x;
   const auto is_low = (x < kLarge / 2) | (t < 0);
-  const auto by_sum = is_low & (!is_central), by_fraction = !(is_low | is_central);
+  const auto by_sum = is_low & (!is_central);
+  const auto by_fraction = !(is_low | is_central);
   if (any(by_sum)) slope = select(by_sum, slope_by_sum(a, x, gap), slope);
   if (any(by_fraction)) slope = select(by_fraction, slope_by_fraction(a, x, gap), slope);
   return slope;

@@ -37,7 +37,7 @@ def relative_logs(
     values = [_value(each) if factor == 1 else _value(each) * factor for each in parameters]
     values = [each.expand(shape) for each in values]
     given = values[0] if len(values) == 1 else torch.stack(values)
-    return gathered(partial(_relative_logs, generator), given)
+    return gathered(partial(_relative_logs, generator, len(values) > 1), given)
 
 
 def _value(parameter: Positive) -> Tensor:
@@ -51,21 +51,30 @@ def _value(parameter: Positive) -> Tensor:
     return kernels.gamma_rsample(arguments, [form], (), raw.dtype, 0, None)[0]
 
 
-def _relative_logs(generator: torch.Generator | None, concentration: Tensor) -> Tensor:
+def _relative_logs(
+    generator: torch.Generator | None, is_stack: bool, concentration: Tensor
+) -> Tensor:
     kernels = kernels_for(concentration)
     if kernels is not None:
         return kernels.relative_logs(kernels.draw_key([concentration], generator), concentration)
     key = key_for(concentration, generator)
     if key is not None:
         return torch.ops.torchreparam.relative_logs(key, concentration)
-    # torch's sampler is left only what it gets right: it loses a small concentration's draws.
+    if not is_stack:
+        return _by_torch(generator, concentration)
+    # In the order of torch's Beta, so that a draw does not depend on the elements after it.
+    return _by_torch(generator, concentration.movedim(0, -1).contiguous()).movedim(-1, 0)
+
+
+def _by_torch(generator: torch.Generator | None, concentration: Tensor) -> Tensor:
+    """torch's sampler is left only what it gets right: it loses a small concentration's draws."""
     least = 2.0 ** (-900 if concentration.dtype == torch.float64 else -100)
     is_valid = concentration >= 0
     a = concentration.to(widest_dtype(concentration)).masked_fill(~is_valid, 1)
     a = a.clamp(least, 1 / least)
     is_small = a < 1
-    drawn = _torch_private.standard_gamma(a + is_small, **source(generator))
     uniform = torch.rand(a.shape, dtype=a.dtype, device=a.device, **source(generator))
+    drawn = _torch_private.standard_gamma(a + is_small, **source(generator))
     logs = (drawn / a).log() + torch.where(is_small, (-uniform).log1p() / a, 0.0)
     return logs.masked_fill(~is_valid, math.nan).to(concentration.dtype)
 
