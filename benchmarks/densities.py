@@ -41,6 +41,36 @@ def full_covariance() -> Contest:
     return Contest(eager_step(ours, inputs, upstream), peers, philox_bits(draws * size), True)
 
 
+def truncated() -> Contest:
+    """A draw and its log-prob from each of 512 × 512 Normals, cut off at -1 and 1."""
+    shape = 512, 512
+    inputs = [torch.randn(shape).requires_grad_(), (torch.rand(shape) + 0.5).requires_grad_()]
+    upstream = [torch.randn(shape), torch.randn(shape)]
+
+    def ours(loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        return tr.TruncatedNormal(loc, scale, False, low=-1.0, high=1.0).rsample_and_log_prob()
+
+    def in_torch(loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        """The usual recipe, which fails where `loc` is a few scales outside the bounds."""
+        low, high = (torch.special.ndtr((bound - loc) / scale) for bound in (-1, 1))
+        z = torch.special.ndtri(torch.lerp(low, high, torch.rand(shape)).clamp(1e-7, 1 - 1e-7))
+        log_mass = ((high - low).clamp(min=1e-30) * scale).log()
+        return torch.addcmul(loc, scale, z), -0.5 * z.square() - log_mass - LOG_ROOT_TWO_PI
+
+    def in_jax(key: Any, loc: Any, scale: Any) -> tuple[Any, Any]:
+        from jax import numpy, random
+        from jax.scipy.special import ndtr
+
+        low, high = (-1 - loc) / scale, (1 - loc) / scale
+        z = random.truncated_normal(key, low, high)
+        log_mass = numpy.log(numpy.maximum(ndtr(high) - ndtr(low), 1e-30) * scale)
+        return loc + scale * z, -0.5 * z**2 - log_mass - LOG_ROOT_TWO_PI
+
+    peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=True)
+    limit = philox_bits(inputs[0].numel())
+    return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
+
+
 def mixture() -> Contest:
     """The log-prob of 16,384 values, each under its own 10 weights, means and scales."""
     shape = 16_384, 10
@@ -71,5 +101,6 @@ def mixture() -> Contest:
 
 WORKLOADS = [
     Workload(full_covariance, floor=1, target=1.5),
+    Workload(truncated, floor=2, target=4),
     Workload(mixture, floor=1.5, target=3),
 ]

@@ -88,6 +88,45 @@ FITS = (
 )
 
 
+def mills_quotient(v: mpf) -> mpf:
+    with mpmath.workdps(200):  # for both differences cancel
+        x = 8 / max(1 - v, mpf(10) ** -20) - 4
+        excess = mpmath.npdf(x) / mpmath.ncdf(-x) - x
+        return (1 / excess - x) * (x + 4)
+
+
+def quantile_quotient(name: str, inverse_root: str, of_x: Callable[[mpf], mpf], *terms: int) -> Fit:
+    def quotient(x: mpf) -> mpf:
+        root = 1 / of_x(x)
+        product = mpmath.exp(4 - root**2) * (1 - mpf(10) ** -30)
+        size = mpmath.sqrt(1 - product)  # of 2 p - 1
+        log_p = mpmath.log(product / 2 / (1 + size))
+        z = mpmath.findroot(lambda z: mpmath.log(mpmath.ncdf(-z)) - log_p, size * root)
+        return z / size / root
+
+    meaning = f"quantile(p) / (2 p - 1) / r with r^2 = 4 - log(4 p (1 - p)) = ({inverse_root})^-2"
+    return Fit(name, meaning, quotient, (-1, 1), *terms)
+
+
+# For csrc/math/special/normal.h.
+NORMAL_FITS = (
+    Fit(
+        "mills_quotient",
+        "Mills::next times 8 / (1 - x), at 8 / (1 - x) - 4",
+        mills_quotient,
+        (-1, 1),
+        15,
+        31,
+    ),
+    quantile_quotient("central_quantile_quotient", "(x + 3) / 8", lambda x: (x + 3) / 8, 14, 30),
+    quantile_quotient(
+        "far_quantile_quotient", "(3 x + 4) / 28", lambda x: (3 * x + 4) / 28, 10, 31
+    ),
+)
+# How many nodes Gauss-Legendre quadrature has, for floats and then doubles.
+LEGENDRE_NODES = 5, 10
+
+
 def in_inverse(name: str, meaning: str, function: Callable[[mpf], mpf]) -> Fit:
     def quotient(x: mpf) -> mpf:
         a = 1 / max(x, mpf(10) ** -20) - 1
@@ -139,13 +178,19 @@ def slope_series(least: int, highest: int, tolerance: float) -> list[list[float]
     return found
 
 
+def legendre(count: int) -> list[list[float]]:
+    """Each node, and its weight."""
+    nodes, weights = mpmath.mp.gauss_quadrature(count, "legendre")
+    return [[float(mpmath.chop(x)), float(w)] for x, w in zip(nodes, weights, strict=True)]
+
+
 def horner(x: str, coefficients: list[float], digits: int, suffix: str) -> str:
     return f"horner({x}, {', '.join(f'{each:.{digits - 1}e}{suffix}' for each in coefficients)})"
 
 
-def function(comment: str, signature: str, branches: list[str]) -> str:
+def function(comment: str, signature: str, branches: list[str], types: str = "class V") -> str:
     return (
-        f"// {comment}\ntemplate <class V>\nTR_INLINE V {signature} {{\n"
+        f"// {comment}\ntemplate <{types}>\nTR_INLINE {signature} {{\n"
         f"  if constexpr (kSingle<V>) {{\n{branches[0]}  }} else {{\n{branches[1]}  }}\n}}\n"
     )
 
@@ -160,7 +205,7 @@ def render(fit: Fit) -> str:
         for (coefficients, error), width in zip(fitted(fit), WIDTHS, strict=True)
     ]
     comment = f"{fit.meaning}, for x in [{fit.domain[0]}, {fit.domain[1]}]."
-    return function(comment, f"{fit.name}(V x)", branches)
+    return function(comment, f"V {fit.name}(V x)", branches)
 
 
 def render_slope(series: list[list[list[float]]]) -> str:
@@ -171,12 +216,27 @@ def render_slope(series: list[list[list[float]]]) -> str:
         lines += [f"return fma(sum, inverse, t * {horner('t', first, *width)});"]
         branches.append("".join(f"    {line}\n" for line in lines))
     comment = "The series of gamma_slope.h in the inverse of the concentration, for t in [-1, 1]."
-    return function(comment, "slope_series(V t, V inverse)", branches)
+    return function(comment, "V slope_series(V t, V inverse)", branches)
+
+
+def render_legendre() -> str:
+    branches = [
+        "".join(
+            f"    sum.add({x:.{digits - 1}e}{suffix}, {weight:.{digits - 1}e}{suffix});\n"
+            for x, weight in legendre(count)
+        )
+        for count, (digits, suffix) in zip(LEGENDRE_NODES, WIDTHS, strict=True)
+    ]
+    comment = "Gives `sum` each node of Gauss-Legendre quadrature on [-1, 1], with its weight."
+    return function(comment, "void add_legendre_nodes(Sum& sum)", branches, "class V, class Sum")
 
 
 def render_module(series: list[list[list[float]]]) -> str:
-    tables = {fit.name.upper(): [each for each, _ in fitted(fit)] for fit in STIRLING_FITS}
-    lines = [f"{name} = {table}" for name, table in {**tables, "SLOPE_SERIES": series}.items()]
+    tables: dict[str, object] = {
+        fit.name.upper(): [each for each, _ in fitted(fit)] for fit in STIRLING_FITS
+    }
+    tables |= {"SLOPE_SERIES": series, "LEGENDRE": [*map(legendre, LEGENDRE_NODES)]}
+    lines = [f"{name} = {table}" for name, table in tables.items()]
     rows = [textwrap.fill(line, 100, subsequent_indent="    ") for line in lines]
     return (
         f'"""{NOTICE}\n\nEach is as in csrc/math/special/polynomials.h: for float32, and then for '
@@ -191,7 +251,13 @@ def main() -> None:
     HEADER.write_text(
         f"// {NOTICE}\n"
         '#pragma once\n\n#include "math/lanes.h"\n\nnamespace torchreparam::math {\n\n'
-        + "\n".join([*map(render, FITS + STIRLING_FITS), render_slope(series)])
+        + "\n".join(
+            [
+                *map(render, FITS + STIRLING_FITS + NORMAL_FITS),
+                render_slope(series),
+                render_legendre(),
+            ]
+        )
         + "\n}  // namespace torchreparam::math\n"
     )
 

@@ -25,6 +25,7 @@ from torchreparam.distributions import (
     RelaxedOneHotCategorical,
     StudentT,
     TanhNormal,
+    TruncatedNormal,
     kl_divergence,
 )
 from torchreparam.distributions._normal import normal
@@ -49,6 +50,7 @@ __all__ = [
     "Softplus",
     "StudentT",
     "TanhNormal",
+    "TruncatedNormal",
     "backend",
     "distributions",
     "gumbel_softmax",

@@ -42,6 +42,7 @@ __all__ = [
     "RelaxedOneHotCategorical",
     "StudentT",
     "TanhNormal",
+    "TruncatedNormal",
 ]
 
 
@@ -60,6 +61,10 @@ class Normal(_Events, _tr.Normal, _pyro.Normal):
 
 class TanhNormal(_Events, _tr.TanhNormal, _Mixin):
     """`torchreparam.TanhNormal`, as a Pyro distribution."""
+
+
+class TruncatedNormal(_Events, _tr.TruncatedNormal, _Mixin):
+    """`torchreparam.TruncatedNormal`, as a Pyro distribution."""
 
 
 class LogNormal(_Events, _tr.LogNormal, _pyro.LogNormal):

@@ -13,6 +13,7 @@ uint32_t run(const RowGradient& job);
 uint32_t run(const RowCounts& job);
 uint32_t run(const RowSoftmax& job);
 void run(const SoftmaxGradient& job);
+void run(const MixtureRows& job);
 void run(const RowFilter& job);
 void run(const MaskPacking& job);
 void run(const ListPacking& job);

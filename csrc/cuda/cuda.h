@@ -28,6 +28,7 @@ void run(const GammaDraws& draws);
 [[gnu::weak]] void run(const PairGradient& job);
 [[gnu::weak]] uint32_t run(const RowSoftmax& job);
 [[gnu::weak]] void run(const SoftmaxGradient& job);
+[[gnu::weak]] void run(const MixtureRows& job);
 [[gnu::weak]] void run(const RowFilter& job);
 [[gnu::weak]] void run(const MaskPacking& job);
 [[gnu::weak]] void run(const ListPacking& job);

@@ -179,6 +179,21 @@ struct PairGradient {
   SideGradient of_p, of_q;
 };
 
+// torch's own reductions are as fast for a longer row.
+inline constexpr int kMostComponents = 64;
+
+// Dense rows in a working dtype. Forward has a `result`. Backward has `upstream`, and whichever of
+// the two gradients are wanted.
+struct MixtureRows {
+  bool in_double;
+  int64_t rows;
+  int components;
+  const void *log_probs, *logits;
+  void* result;
+  const void* upstream;
+  void *of_log_probs, *of_logits;
+};
+
 // Calls body(T{}, Form{}) with the working type and the form of the rows.
 template <class Body>
 void with_types(const Rows& rows, Body body) {

@@ -9,6 +9,7 @@
 #include "math/families/normal.h"
 #include "math/families/student_t.h"
 #include "math/families/tanh_normal.h"
+#include "math/families/truncated_normal.h"
 #include "math/pass.h"
 
 namespace torchreparam::math {
@@ -16,8 +17,9 @@ namespace torchreparam::math {
 template <class... First, class... Second>
 List<First..., Second...> operator+(List<First...>, List<Second...>);
 
-using Ops = decltype(NormalOps{} + TanhNormalOps{} + LogNormalOps{} + LaplaceOps{} +
-                     BernoulliOps{} + GammaOps{} + BetaOps{} + StudentTOps{});
+using Ops =
+    decltype(NormalOps{} + TanhNormalOps{} + LogNormalOps{} + LaplaceOps{} + BernoulliOps{} +
+             GammaOps{} + BetaOps{} + StudentTOps{} + TruncatedNormalOps{});
 
 template <Noise kKind>
 struct Draw {

@@ -9,6 +9,7 @@
 #include "ops/rows/categorical_kl.h"
 #include "ops/rows/counts.h"
 #include "ops/rows/kept.h"
+#include "ops/rows/mixture.h"
 #include "ops/rows/softmax.h"
 
 namespace torchreparam::ops {
@@ -71,6 +72,8 @@ void bind_rows(py::module_& module) {
   bind(module, "draw_counts", draw_counts);
   bind(module, "counts_of_key", counts_of_key);
   bind(module, "counts_log_prob", counts_log_prob);
+  bind(module, "mixture_log_prob", mixture_log_prob);
+  module.attr("most_components") = kMostComponents;
   bind(module, "softmax", softmax);
   bind(module, "softmax_forward", softmax_forward);
   bind(module, "softmax_backward", softmax_backward);

@@ -192,6 +192,7 @@ BINDINGS = {op.name: elementwise(op) for op in OPS} | {
     "pack_mask": [tensor(ONES.bool(), ONES, ONES.byte(), torch.tensor(True), ONES.bool()[:, :0])],
     "pack_classes": [tensor(ONES.long(), ONES, torch.tensor(0)), integer(3, 0, -1, 2**63 - 1)],
     "filter_classes": [ROWS, OPTIONS, numbers(), numbers(), numbers()],
+    "mixture_log_prob": [floats(ONES, ONES[:1], ONES.half(), ONES.double(), ONES.sum())] * 2,
     "softmax": SOFTMAX,
     "softmax_forward": SOFTMAX,
     "softmax_backward": [

@@ -262,20 +262,33 @@ class Elementwise(Sampling, Parameters):
         return own
 
     def _tail(
-        self, formula: Callable[..., Tensor], value: Tensor, validates: bool = True
+        self, formula: Op | Callable[..., Tensor], value: Tensor, validates: bool = True
     ) -> Tensor:
-        """A cdf or the like, in plain torch on every back end. It takes `value` and the parameters,
-        in float64 wherever that exists, since a tail magnifies the error of its argument."""
+        """A cdf or the like, from an op or else a plain formula. It takes `value` and the
+        parameters, in float64 wherever that exists, since a tail magnifies its argument's error."""
         if validates and self._validate_args:
             self._validate_sample(value)
-        arguments, forms, _, dtype = self._with_value(value)
+        arguments, forms, shape, dtype = self._with_value(value)
+        wide = widest_dtype(*arguments)
+        if isinstance(formula, Op):
+            return formula(arguments, forms, shape, wide)[0].to(dtype)
         domains = self._ops.log_prob.domains.values()
-        value, first, *others = as_inputs(arguments, forms, domains, widest_dtype(*arguments))
+        value, first, *others = as_inputs(arguments, forms, domains, wide)
+        return _gated(formula, value, self._broadcast(first), *others).to(dtype)
 
-        def gated(*given: Any) -> Tensor:
-            return by_element(lambda *each: (formula(*each),), given)[0]
+    def _statistic(self, formula: Callable[..., Tensor]) -> Tensor:
+        """A mean or the like, from a plain formula of the parameters, as `_tail` runs one."""
+        arguments, forms, _, dtype = self._to_draw(EMPTY, False)
+        domains = self._ops.parameters.values()
+        first, *others = as_inputs(arguments, forms, domains, widest_dtype(*arguments))
+        return _gated(formula, self._broadcast(first), *others).to(dtype)
 
-        return shard_by_shard(gated, value, self._broadcast(first), *others).to(dtype)
+
+def _gated(formula: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    def gated(*given: Any) -> Tensor:
+        return by_element(lambda *each: (formula(*each),), given)[0]
+
+    return shard_by_shard(gated, *inputs)
 
 
 def fuses(distribution: object, *methods: str) -> bool:

@@ -34,6 +34,8 @@ def check(bench: Bench) -> None:
         if is_logits:
             _check_options(bench, name, rows)
             _check_softmax(bench, name, rows)
+            if dtype == rows.working and shape[1] <= bench.kernels.most_components:
+                _check_mixture(bench, name, rows)
         for other in True, False:
             _check_kl(bench, name, rows, _make(bench, shape[1:], other, dtype))
     for is_logits in True, False:
@@ -134,6 +136,16 @@ def _check_softmax(bench: Bench, name: str, rows: Rows) -> None:
             rows.tensor,
             scale,
         )
+
+
+def _check_mixture(bench: Bench, name: str, rows: Rows) -> None:
+    bench.compare(
+        f"a mixture's log-prob {name}",
+        lambda *given: [bench.kernels.mixture_log_prob(*given)],
+        lambda log_probs, x: [(log_probs + x.log_softmax(-1)).logsumexp(-1)],
+        bench.uniform(rows.tensor.shape, -9, 1, rows.working),
+        rows.tensor,
+    )
 
 
 def _check_distinct(bench: Bench, name: str, rows: Rows, draws: int) -> None:

@@ -30,6 +30,7 @@ from torchreparam.distributions._one_hot_categorical import (
 from torchreparam.distributions._relaxed_categorical import RelaxedOneHotCategorical
 from torchreparam.distributions._student_t import StudentT
 from torchreparam.distributions._tanh_normal import TanhNormal
+from torchreparam.distributions._truncated_normal import TruncatedNormal
 
 if _TYPE_CHECKING:  # which keeps the first meaning of a name
     from torch.distributions import *  # type: ignore[assignment]  # noqa: F403
@@ -52,6 +53,7 @@ __all__ = [
     "RelaxedOneHotCategorical",
     "StudentT",
     "TanhNormal",
+    "TruncatedNormal",
     "kl_divergence",
 ]
 _ours = {_name: globals()[_name] for _name in __all__}

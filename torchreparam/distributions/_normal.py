@@ -57,15 +57,15 @@ class Normal(Elementwise, td.Normal, Lacking, ops=formulas.OPS):
 
     def cdf(self, value: Tensor) -> Tensor:
         """P(X ≤ value), with all its digits far into the lower tail."""
-        return self._tail(formulas.cdf, value)
+        return self._tail(self._ops.cdf, value)
 
     def log_cdf(self, value: Tensor) -> Tensor:
         """log P(X ≤ value), which is finite long after `cdf` has underflowed."""
-        return self._tail(formulas.log_cdf, value)
+        return self._tail(self._ops.log_cdf, value)
 
     def icdf(self, value: Tensor) -> Tensor:
         """The quantile, for probabilities down to the smallest that the dtype holds."""
-        return self._tail(formulas.icdf, value, validates=False)
+        return self._tail(self._ops.icdf, value, validates=False)
 
     @classmethod
     def _as_kind_of(cls, own: Any, other: Any, shape: torch.Size) -> Any:

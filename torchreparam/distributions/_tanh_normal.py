@@ -1,30 +1,27 @@
 """A Normal squashed between two bounds."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from torchreparam._frame.arguments import as_tensors, common_shape, floating, result_dtype
-from torchreparam._frame.elementwise import Arguments, Elementwise
+from torchreparam._frame.arguments import as_tensors
+from torchreparam._frame.bounded import Bounded
+from torchreparam._frame.elementwise import Arguments
 from torchreparam._frame.forms import Formed
-from torchreparam._frame.holding import held_still
 from torchreparam._frame.kl import register_family
 from torchreparam._frame.lacking import Lacking
 from torchreparam._frame.parameters import scale_or_log
 from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.devices import together, working_dtype
 from torchreparam._ops.engine.left_out import by_element
-from torchreparam._ops.engine.saving import gradients_are_off
 from torchreparam._ops.formulas.elementary import displacement
 from torchreparam._ops.formulas.tanh_normal import OPS, squash
 
 
-class TanhNormal(Elementwise, Lacking, ops=OPS):
+class TanhNormal(Bounded, Lacking, ops=OPS):
     """`low + (high - low) * (tanh(u) + 1) / 2` with `u` Normal, elementwise: a SAC policy.
 
     The `*_and_log_prob` methods take the log-prob from `u`, so it is finite, with the right
@@ -37,9 +34,7 @@ class TanhNormal(Elementwise, Lacking, ops=OPS):
     (tensor(2.), tensor(True))
     """
 
-    arg_constraints = {"loc": constraints.real, "scale": constraints.positive}
-    has_rsample = True
-    _takes_log_scale = True
+    _takes_log_scale = _has_finite_bounds = True
     _unregistered = ("_loc", "_spread")
     _instead = {
         "mean": "estimate it from draws, or use `median` for a deterministic action",
@@ -58,31 +53,7 @@ class TanhNormal(Elementwise, Lacking, ops=OPS):
         high: Tensor | float = 1.0,
     ) -> None:
         scale, forms = scale_or_log(scale, log_scale)
-        if not (isinstance(loc, Tensor) and isinstance(scale, Tensor)):
-            (loc, scale), forms = self._as_tensors((loc, scale), forms)
-        are_numbers = isinstance(low, int | float) and isinstance(high, int | float)
-        message = "low and high must be finite, with low < high"
-        if are_numbers and not -math.inf < low < high < math.inf:
-            raise ValueError(f"{message}, but got low={low} and high={high}")
-        dtype = loc.dtype
-        if are_numbers and dtype in (torch.float32, torch.float64) and dtype == scale.dtype:
-            bounds = [loc.new_full((), low), loc.new_full((), high)]  # type: ignore[arg-type]
-        else:
-            dtype = result_dtype((dtype, True), (scale.dtype, True))
-            low, high = (
-                torch.tensor(each.copy(), dtype=dtype, device=loc.device)
-                if isinstance(each, np.ndarray)
-                else each
-                for each in (low, high)
-            )
-            _, *bounds = as_tensors(dtype, loc=loc, low=low, high=high)
-            if gradients_are_off():
-                bounds = [held_still(each, True, True) for each in bounds]
-        self._build((loc, scale, *bounds), validate_args, (*forms, None, None))
-        if self._validate_args:
-            width = floating("low and high", bounds[1] - bounds[0], dtype)
-            if not validate.holds((width > 0) & (width < math.inf), message):
-                raise ValueError(f"{message} in {dtype}, but got low={low} and high={high}")
+        self._build_bounded((loc, scale, low, high), validate_args, forms)
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
     def support(self) -> constraints.Constraint:  # type: ignore[override]
@@ -110,29 +81,12 @@ class TanhNormal(Elementwise, Lacking, ops=OPS):
             state.pop(self._slots[self._names.index(name)], None)
         super()._upgrade()
 
-    def _draw_dtype(
-        self, tensors: Sequence[Tensor], shape: torch.Size, is_constant: bool
-    ) -> torch.dtype:
-        return result_dtype(*((each.dtype, True) for each in tensors[:2]))
-
     def _rescoring(self, draw: Tensor, arguments: Sequence[Tensor]) -> tuple[Any, Sequence[Tensor]]:
         # A gradient of the draw's own would cost a bound that is learned its digits, near it.
         _, _, low, high = arguments
         if draw.requires_grad and (low.requires_grad or high.requires_grad):
             return OPS.rsample_and_log_prob, arguments
         return super()._rescoring(draw, arguments)
-
-    def _validate_sample(self, value: Tensor) -> None:
-        if not isinstance(value, Tensor):
-            raise ValueError("The value argument to log_prob must be a Tensor")
-        (given, _, _, low, high), _, _, _ = self._with_value(value)
-        try:
-            common_shape(value=value.shape, batch_shape=self._batch_shape)
-        except RuntimeError as error:
-            raise ValueError(str(error)) from None
-        message = "value must lie between low and high"
-        if not validate.holds((given >= low) & (given <= high), message):
-            raise ValueError(f"Expected {message.replace(' must', ' to')} of {self!r}:\n{value}")
 
     def _to_score(self, value: Tensor) -> Arguments:
         if not (isinstance(value, Tensor) or self._validate_args):

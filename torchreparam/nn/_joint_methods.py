@@ -92,7 +92,10 @@ def log_prob(members: Mapping[Any, Any], values: Any) -> Tensor:
             continue
         kind, tensors, forms, _, built = member
         ops = kind[0]._ops
-        if built is not None and kind[0]._to_score is not Elementwise._to_score:
+        if built is not None and (
+            kind[0]._to_score is not Elementwise._to_score
+            or kind[0]._validate_sample is not Elementwise._validate_sample
+        ):
             value, *tensors = naming(key, built._to_score, value)[0]
         elif built is not None and built._validate_args:
             unchecked.setdefault(ops.value.check, {})[key] = value

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "math/families/location_scale.h"
+#include "math/special/normal.h"
 
 namespace torchreparam::math {
 
@@ -107,6 +108,60 @@ struct NormalKlOfScales {
   };
 };
 
-using NormalOps = LocationScale<Normal>::With<NormalKl, NormalKlOfScales>;
+// (value, loc, scale) -> the CDF, or its log.
+template <bool kIsLog>
+struct NormalCdf {
+  static constexpr Signature kSignature = Signature{"normal", kIsLog ? "log_cdf" : "cdf", 3, 1};
+
+  struct Forward : Lengthy {
+    static constexpr Source kSources[] = {argument(0), argument(1), divisor_of(2)};
+    template <class V>
+    static TR_INLINE auto apply(Options, V value, V loc, Divisor<V> scale) {
+      const NormalTail<V> tail(scale.standardize(value, loc));
+      return results(kIsLog ? tail.log_cdf() : tail.cdf());
+    }
+  };
+
+  // An infinite value is common, as the bound of a bin, and gives no gradient.
+  struct Backward : Lengthy {
+    static constexpr Source kSources[] = {gradient(0), argument(0), argument(1), divisor_of(2)};
+    static constexpr Source kTargets[] = {argument(0), argument(1), log_scale_of(2)};
+    template <class V>
+    static TR_INLINE auto apply(Options, V grad, V value, V loc, Divisor<V> scale) {
+      const V z = scale.standardize(value, loc);
+      const NormalTail<V> tail(z);
+      const V slope = kIsLog ? tail.slope_of_log_cdf() : tail.density();
+      const V pull = select(abs(z) == kInfinity<V>, V{}, grad * slope);
+      const V grad_value = unless_masked(pull, scale.divide(pull));
+      return results(grad_value, -grad_value, masked_product(pull, -z));
+    }
+  };
+};
+
+// (probability, loc, scale) -> the quantile.
+struct NormalIcdf {
+  static constexpr Signature kSignature = Signature{"normal", "icdf", 3, 1};
+
+  struct Forward : Lengthy {
+    static constexpr Source kSources[] = {argument(0), argument(1), scale_of(2)};
+    template <class V>
+    static TR_INLINE auto apply(Options, V p, V loc, V scale) {
+      return results(fma(scale, normal_quantile(p), loc));
+    }
+  };
+
+  struct Backward : Lengthy {
+    static constexpr Source kSources[] = {gradient(0), argument(0), scale_of(2)};
+    static constexpr Source kTargets[] = {argument(0), argument(1), scale_of(2)};
+    template <class V>
+    static TR_INLINE auto apply(Options, V grad, V p, V scale) {
+      const V z = normal_quantile(p);
+      return results(grad * scale / NormalTail<V>(z).density(), grad, grad * z);
+    }
+  };
+};
+
+using NormalOps = LocationScale<Normal>::With<NormalKl, NormalKlOfScales, NormalCdf<false>,
+                                              NormalCdf<true>, NormalIcdf>;
 
 }  // namespace torchreparam::math

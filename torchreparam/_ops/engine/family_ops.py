@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torchreparam._ops.engine.domains import REAL, Domain
+from torchreparam._ops.engine.domains import FRACTION, REAL, Domain
 from torchreparam._ops.engine.elementwise import Op
 from torchreparam._ops.engine.latents import Latents, Staged
 from torchreparam._ops.engine.noise import NORMAL
@@ -20,6 +20,7 @@ class FamilyOps:
     | `rsample_and_log_prob`, `sample_and_log_prob`, `path_only` | as `rsample` | both |
     | `through_draw`, which follows `path_only` | as `rsample`, then the draw | 0 |
     | `own_log_prob`, if a draw can saturate | as `rsample`, then the draw | both |
+    | `cdf`, `log_cdf`, `icdf` | a value, or a probability; the parameters | that function |
     | `entropy` | the parameters that it names | the entropy |
     | `kl`, and `kl_of_scales` for no forms | parameters of p, then of q | the KL |
 
@@ -64,6 +65,9 @@ class FamilyOps:
         self.log_rsample: Op = drawing("log_rsample", {})
         self.sample: Op = drawing("sample", {}) or self.rsample
         self.log_prob: Op = op("log_prob", {"value": value, **parameters}, summed=0)
+        self.cdf: Op = op("cdf", {"value": value, **parameters})
+        self.log_cdf: Op = op("log_cdf", {"value": value, **parameters})
+        self.icdf: Op = op("icdf", {"value": FRACTION, **parameters})
         self.rsample_and_log_prob: Op | None = drawing("rsample_and_log_prob", {}, summed=1)
         self.sample_and_log_prob: Op | None = drawing("sample_and_log_prob", {}, summed=1)
         sequel = drawing("through_draw", draw, summed=0)

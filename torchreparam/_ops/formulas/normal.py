@@ -80,6 +80,25 @@ class _Normal(LocationScale):
             return (torch.addcmul(of_scales.float(), z, z, value=0.5),)
         return (_kl(z, log_of_ratio(p, q, p - q)),)
 
+    def cdf(self, value: Tensor, loc: Tensor, scale: Positive) -> tuple[Tensor]:
+        z, limit = standardize_within(value, loc, scale, -_SATURATED, _SATURATED)
+        return (0.5 * erfc(torch.where(limit.isinf(), limit, z) * -_ROOT_HALF),)
+
+    def log_cdf(self, value: Tensor, loc: Tensor, scale: Positive) -> tuple[Tensor]:
+        z, limit = standardize_within(value, loc, scale, -math.inf, _SATURATED)
+        # The derivatives of torch's log_ndtr and erfcx cancel far out in the lower tail. There, the
+        # first term that the asymptotic series leaves out is below the last digit.
+        far = z < -50
+        t = torch.where(far, z, -50.0)
+        r = t.reciprocal().square()
+        series = r * (-1 + r * (3 + r * (-15 + r * (105 - 945 * r))))
+        tail = -0.5 * t * t - (-t).log() - _LOG_ROOT_TWO_PI + series.log1p()
+        result = torch.where(far, tail, torch.special.log_ndtr(torch.where(far, 0.0, z)))
+        return (torch.where(limit.isinf(), limit.clamp(max=0), result),)
+
+    def icdf(self, value: Tensor, loc: Tensor, scale: Positive) -> tuple[Tensor]:
+        return (loc + scale.value() * torch.special.ndtri(value),)
+
     def by_hand(self) -> dict[str, ByHand]:
         return super().by_hand() | {
             "kl": ByHand(_kl_of_logs_by_hand, [_kl_backward]),
@@ -143,28 +162,6 @@ def _kl(z: Tensor, log_ratio: Tensor) -> Tensor:
     x = torch.where(close, log_ratio * 2, 0.0)
     apart = ((log_ratio * 2).exp() - 1) * 0.5 - log_ratio.clamp(max=1000.0)  # not inf - inf
     return (z * 0.5) * z + torch.where(close, exp_remainder(x) * x * (x * 0.5), apart)
-
-
-def cdf(value: Tensor, loc: Tensor, scale: Positive) -> Tensor:
-    z, limit = standardize_within(value, loc, scale, -_SATURATED, _SATURATED)
-    return 0.5 * erfc(torch.where(limit.isinf(), limit, z) * -_ROOT_HALF)
-
-
-def log_cdf(value: Tensor, loc: Tensor, scale: Positive) -> Tensor:
-    z, limit = standardize_within(value, loc, scale, -math.inf, _SATURATED)
-    # The derivatives of torch's log_ndtr and erfcx cancel far out in the lower tail. There, the
-    # first term that the asymptotic series leaves out is below the last digit.
-    far = z < -50
-    t = torch.where(far, z, -50.0)
-    r = t.reciprocal().square()
-    series = r * (-1 + r * (3 + r * (-15 + r * (105 - 945 * r))))
-    tail = -0.5 * t * t - (-t).log() - _LOG_ROOT_TWO_PI + series.log1p()
-    result = torch.where(far, tail, torch.special.log_ndtr(torch.where(far, 0.0, z)))
-    return torch.where(limit.isinf(), limit.clamp(max=0), result)
-
-
-def icdf(value: Tensor, loc: Tensor, scale: Positive) -> Tensor:
-    return loc + scale.value() * torch.special.ndtri(value)
 
 
 normal = _Normal()

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.engine.by_hand import Backward, ByHand, Forward, can_look
+from torchreparam._ops.engine.dispatch import kernels_for
+from torchreparam._ops.engine.fallback import FORMULAS
 from torchreparam._ops.engine.left_out import by_row
 from torchreparam._ops.engine.validate import lies_within
 from torchreparam._ops.rows.row import Rows
+from torchreparam._runtime._backend import ROWS
 
 # If a row's exponentials sum to within such a factor of 1, its maximum need not be found, which
 # for a short row takes longer than they do. Large logits would cost the log-probs their digits.
@@ -20,7 +23,12 @@ def log_prob(log_probs: Tensor, weights: Rows) -> Tensor:
     weights.require_no_negative_weight()
     rows = weights.to(log_probs.dtype).plain()
     logits = rows.tensor if rows.is_logits else by_row(_logits_of, [rows])[0]
-    return _BY_HAND(_formula, [log_probs, logits])[0].squeeze(-1)
+    kernels = kernels_for(log_probs, logits, part=ROWS)
+    if kernels is None or logits.shape[-1] > kernels.most_components:
+        return _BY_HAND(_formula, [log_probs, logits])[0].squeeze(-1)
+    if log_probs.shape != logits.shape:
+        log_probs, logits = torch.broadcast_tensors(log_probs, logits)
+    return kernels.mixture_log_prob(log_probs, logits)
 
 
 def _logits_of(weights: Rows) -> list[Tensor]:
@@ -74,3 +82,4 @@ def _backward(
 
 
 _BY_HAND = ByHand(_by_hand, [_backward], in_rows=True)
+FORMULAS["mixture"] = lambda *given: [by_row(_formula, given)[0].squeeze(-1)]
