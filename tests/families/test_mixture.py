@@ -63,6 +63,18 @@ def test_every_result_and_derivative_is_torchs(backend, kind, weights_batch, bat
     assert_close(results(ours), results(td))
 
 
+@pytest.mark.parametrize("count", [1, 2, 17, 64, 65])
+@pytest.mark.parametrize("rows", [1, 16, 1003])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_any_number_of_rows_and_components_is_torchs(backend, count, rows, dtype):
+    given, value = leaves((rows,), (rows,), count, dtype), torch.randn(rows, dtype=dtype)
+    found = built(ours, "Normal", *given).log_prob(value)
+    right = built(td, "Normal", *(each.double() for each in given)).log_prob(value.double())
+    assert ("MixtureLogProb" in found.grad_fn.name()) == (backend == "native" and count <= 64)
+    close = dict.fromkeys(["rtol", "atol"], 50 * torch.finfo(dtype).eps)
+    assert_close(with_gradients([found], given), with_gradients([right.to(dtype)], given), **close)
+
+
 ZERO_WEIGHTS = {
     "weights": lambda: tr.Categorical(T([0.0, 1.0])),
     "torch's weights": lambda: td.Categorical(T([0.0, 1.0])),

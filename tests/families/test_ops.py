@@ -370,4 +370,6 @@ def test_the_native_back_end_runs_the_kernel(native, row):
     node = run(row, "scale", (), arguments)[0][-1].grad_fn
     if row.op == "own_log_prob" and not arguments[0].is_cpu:
         node = node.next_functions[0][0]  # A `where` chooses, as a branch would wait for the GPU.
+    if row.op in row.family.tails:
+        node = node.next_functions[0][0]  # It is rounded from float64.
     assert "torchreparam" in node.name()

@@ -13,6 +13,7 @@ from form_table import SCALES, form_of, make_argument
 from quantiles import gamma_draw
 from scipy import special, stats
 from torch import distributions as td
+from truncation import Textbook, normal_cdf
 
 import torchreparam as tr
 from torchreparam._ops.engine import noise as noises
@@ -40,6 +41,8 @@ class Family:
     knows_its_draws: bool = False
     #: (noise, drawn_at, scored_at) -> the draw's log-prob, where that of `theirs` loses digits.
     score: Callable | None = None
+    #: By each op such as `cdf`: the kind of its value, and (*parameters, value) -> its result.
+    tails: dict = field(default_factory=dict)
     #: The ops that have rows, if a draw has no gradient. Such a family has tests of its own.
     discrete_ops: tuple = ()
 
@@ -65,7 +68,7 @@ class Family:
     @property
     def is_location_scale(self):
         """Whether a draw is linear in its parameters."""
-        if self.noise is None:
+        if self.noise is None or self.bounds:
             return False
         noise, *parameters = torch.linspace(0.2, 0.8, 1 + len(self.kinds), device="cpu")
         doubled = self.draw(noise, *(2 * each for each in parameters))
@@ -165,7 +168,18 @@ def _student_draw(latents, df, loc, scale):
 
 
 FAMILIES = [
-    Family(tr.Normal, td.Normal, stats.norm, lambda z, loc, scale: loc + scale * z),
+    Family(
+        tr.Normal,
+        td.Normal,
+        stats.norm,
+        lambda z, loc, scale: loc + scale * z,
+        tails={
+            "cdf": ("r", lambda loc, scale, x: normal_cdf((x - loc) / scale)),
+            "log_cdf": ("c", lambda loc, scale, x: normal_cdf((x - loc) / scale).log()),
+            "icdf": ("p", lambda loc, scale, p: loc + scale * torch.special.ndtri(p)),
+        },
+        wider={"log_cdf": "cs"},
+    ),
     Family(
         tr.TanhNormal,
         squashed,
@@ -196,6 +210,19 @@ FAMILIES = [
         stats.laplace,
         lambda v, loc, scale: loc - scale * v.sign() * v.abs().log(),
         noises.SIGNED_UNIFORM,
+    ),
+    Family(
+        tr.TruncatedNormal,
+        partial(Textbook),
+        lambda loc, scale, *ends: stats.truncnorm(
+            *((each - loc) / scale for each in ends), loc, scale
+        ),
+        lambda v, *parameters: Textbook(*parameters).draw(v),
+        noises.SIGNED_UNIFORM,
+        parameters={"loc": "c", "scale": "s", "low": "l", "high": "h"},
+        value="v",
+        bounds=(-1.0, 2.0),
+        has_kl=False,
     ),
     Family(
         tr.Gamma,

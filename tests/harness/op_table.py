@@ -148,6 +148,13 @@ def rows_of(family):
             lambda *arguments: (family.draw(*arguments).log(),),
             draws=True,
         )
+    for op, (kind, reference) in family.tails.items():
+        yield row(
+            op,
+            lambda shape, q, value, op=op: (getattr(q, op)(value),),
+            lambda noise, *arguments, reference=reference: (reference(*arguments),),
+            value=kind,
+        )
     if family.has_kl:
         yield row("kl", lambda shape, p, q: (tr.kl_divergence(p, q),), kl, is_free=True, sides=2)
     if family.has_entropy:
@@ -168,7 +175,9 @@ def rows_of(family):
 
 
 ROWS = [row for family in FAMILIES for row in rows_of(family)]
-ROWS += [dataclasses.replace(row, sums=True) for row in ROWS if not row.op.endswith("rsample")]
+ROWS += [
+    dataclasses.replace(row, sums=True) for row in ROWS if not row.op.endswith(("rsample", "cdf"))
+]
 # A parameter's form changes nothing in a sum, so the first of these families has those rows.
 ROWS += [
     dataclasses.replace(row, sums=sums)

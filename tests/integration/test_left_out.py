@@ -275,7 +275,11 @@ def test_it_adds_nothing_to_a_parameter_that_the_batch_shares(name, by):
 
 
 # No argument is in the derivatives of these.
-LINEAR = [f"{family.name}_entropy-log_scale" for family in FAMILIES if family.noise is not None] + [
+LINEAR = [
+    f"{family.name}_entropy-log_scale"
+    for family in FAMILIES
+    if family.noise is not None and not family.bounds
+] + [
     f"{family.name}_{op}"
     for family in FAMILIES
     if family.is_location_scale

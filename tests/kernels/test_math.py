@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from lane_types import LANE_TYPES, OWN
+from scipy import special
 
 # The exact function, its domain, and the bound in ulp that csrc/math/ states.
 FUNCTIONS = {
@@ -32,6 +33,36 @@ SPECIALS = {
     "slope": (lambda a: a * (mpmath.psi(0, a) - mpmath.log(a)) + 0.5, 1),
     "bend": (lambda a: a * a * mpmath.psi(1, a) - a - 0.5, 1),
     "digamma_of_next": (lambda a: mpmath.psi(0, a + 1), np.inf),
+}
+
+
+def _mills(x):
+    ratio = mpmath.ncdf(-x) / mpmath.npdf(x)
+    return ratio, 1 / ratio - x, 1 / (1 / ratio - x) - x
+
+
+def _log_cdf(z):
+    return mpmath.log(mpmath.ncdf(z)) if z < 0 else mpmath.log1p(-mpmath.ncdf(-z))
+
+
+def _quantile(p):
+    return mpmath.findroot(lambda z: _log_cdf(z) - mpmath.log(p), special.ndtri(float(p)))
+
+
+# What csrc/math/special/normal.h has: the function, its arguments from uniform ones and the log of
+# the smallest normal number, and whether its bound grows with their square.
+TAILS = {
+    **{
+        f"mills_{name}": (lambda x, at=at: _mills(x)[at], lambda u, _: np.sinh(50 * u**4), False)
+        for at, name in enumerate(["ratio", "excess", "next"])
+    },
+    "normal_cdf": (mpmath.ncdf, lambda u, low: (2 * u - 1) ** 3 * np.sqrt(-1.9 * low), True),
+    "normal_log_cdf": (_log_cdf, lambda u, low: (2 * u - 1) ** 3 * np.sqrt(-1.9 * low), True),
+    "normal_quantile": (
+        _quantile,
+        lambda u, low: np.exp(low * (u + 0.02) ** 6 / 1.13 - 1e-7),
+        False,
+    ),
 }
 # These need no tool but the C++ compiler. tests/long/lanes.py has the others.
 USUAL = ["own", "scalar", "generic", "generic-16"]
@@ -100,6 +131,14 @@ def special_values(name, dtype):
         return x, np.array([float(SPECIALS[name][0](mpmath.mpf(each))) for each in x.tolist()])
 
 
+@functools.cache
+def tail_values(name, dtype):
+    function, arguments, _ = TAILS[name]
+    x = arguments(np.random.default_rng(0).random(600), np.log(np.finfo(dtype).tiny)).astype(dtype)
+    with mpmath.workdps(160 if "mills" in name else 30):
+        return x, np.array([float(function(mpmath.mpf(each))) for each in x.tolist()])
+
+
 class OnEachLaneType:
     """A subclass says which ones, by parametrizing `lanes`."""
 
@@ -145,6 +184,13 @@ class OnEachLaneType:
         x, right = special_values(name, dtype)
         size = np.abs(right) + (x < SPECIALS[name][1])
         assert (np.abs(evaluate(lanes, name, x) - right) <= 3 * np.finfo(dtype).eps * size).all()
+
+    @both_widths
+    @pytest.mark.parametrize("name", TAILS)
+    def test_the_normals_tails_keep_their_bounds(self, lanes, name, dtype):
+        x, right = tail_values(name, dtype)
+        bound = (4 + TAILS[name][2] * x.astype(float) ** 2) * np.finfo(dtype).eps
+        assert (np.abs(evaluate(lanes, name, x) - right) <= bound * np.abs(right)).all()
 
     @both_widths
     def test_special_values(self, lanes, dtype):

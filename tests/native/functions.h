@@ -45,6 +45,12 @@ void for_each_special(Visit visit) {
   visit("slope", [](auto a) { return math::Stirling(a).slope(); });
   visit("bend", [](auto a) { return math::Stirling(a).bend(); });
   visit("digamma_of_next", [](auto a) { return math::digamma_of_next(a); });
+  visit("mills_ratio", [](auto x) { return math::Mills(x).ratio; });
+  visit("mills_excess", [](auto x) { return math::Mills(x).excess; });
+  visit("mills_next", [](auto x) { return math::Mills(x).next; });
+  visit("normal_cdf", [](auto z) { return math::NormalTail(z).cdf(); });
+  visit("normal_log_cdf", [](auto z) { return math::NormalTail(z).log_cdf(); });
+  visit("normal_quantile", [](auto p) { return math::normal_quantile(p); });
 }
 
 }  // namespace torchreparam::probe
