@@ -233,7 +233,8 @@ def render_legendre() -> str:
 
 def render_module(series: list[list[list[float]]]) -> str:
     tables: dict[str, object] = {
-        fit.name.upper(): [each for each, _ in fitted(fit)] for fit in STIRLING_FITS
+        fit.name.upper(): [each for each, _ in fitted(fit)]
+        for fit in (*STIRLING_FITS, NORMAL_FITS[0])
     }
     tables |= {"SLOPE_SERIES": series, "LEGENDRE": [*map(legendre, LEGENDRE_NODES)]}
     lines = [f"{name} = {table}" for name, table in tables.items()]

@@ -80,7 +80,8 @@ def units(case):
 
 def assert_near(found, right, unit, dtype, roundings=40):
     right = T(right, dtype=torch.float64)
-    excess = (found.double() - right).abs() / (right.abs() + unit) / torch.finfo(dtype).eps
+    limits = torch.finfo(dtype)
+    excess = (found.double() - right).abs() / (right.abs() + unit + limits.tiny) / limits.eps
     assert (excess <= roundings).all(), (found, right, excess)
 
 
@@ -144,7 +145,7 @@ def test_the_other_methods_and_their_gradients_are_mpmaths(backend, case, dtype)
         assert_near(slopes(found, given), derivatives, 8 * usual * unit, dtype)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@every_dtype
 def test_a_draw_close_to_a_bound_of_0_keeps_its_digits(backend, dtype):
     case = (1.0, 1.0, 0.0, INF)
     (value,) = drawn("rsample", leaves(case, dtype), T(NOISE[:3], dtype=dtype))
@@ -197,6 +198,9 @@ def test_what_lies_outside_or_on_the_bounds(backend):
     assert shares.tolist() == [0, 0, 0, 1] and slopes(shares, given).isfinite().all()
     ends = q.icdf(T([0.0, 1.0, -0.1, 1.1]))
     assert_close(ends, T([-1.0, INF, math.nan, math.nan]), equal_nan=True)
+    assert built(0.0, 1e-3, -1.0, 2.0).icdf(T([0.0, 1.0])).tolist() == [-1, 2]
+    share = T([0.0], requires_grad=True)
+    assert_close(slopes(q.icdf(share), [share])[0], (-q.log_prob(T(-1.0))).exp().detach())
 
 
 def test_the_quantile_reaches_the_smallest_shares(backend):

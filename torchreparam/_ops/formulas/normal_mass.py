@@ -5,31 +5,52 @@ and the formulas run in float64 wherever that exists.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchreparam._ops.formulas.polynomials import LEGENDRE
+from torchreparam._ops.formulas.elementary import horner
+from torchreparam._ops.formulas.polynomials import LEGENDRE, MILLS_QUOTIENT
 
 #: The density is 0 from this offset on.
 FARTHEST_OFFSET = 64.0
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
 
 
-class Effort(NamedTuple):
-    """How many digits are worked for."""
+#: As in csrc/math/special/normal.h: the ratio, the mean excess, and the mean of its square.
+Mills = tuple[Tensor, Tensor, Tensor]
 
-    #: From here on the derivatives of `erfcx` cancel, and a continued fraction takes its place.
-    reach: float
-    levels: int
+
+def _mills_by_polynomial(x: Tensor) -> Mills:
+    y = (x + 4).reciprocal()
+    following = y * horner(1 - 8 * y, MILLS_QUOTIENT[x.dtype == torch.float64])
+    excess = (x + following).reciprocal()
+    return (x + excess).reciprocal(), excess, excess * following
+
+
+def _mills_by_erfcx(x: Tensor) -> Mills:
+    """It cancels as x grows, and so do its derivatives, until the continued fraction takes over."""
+    is_far = x > 32
+    near, far = x.masked_fill(is_far, 0), x.masked_fill(~is_far, 32)
+    ratio = torch.special.erfcx(near * math.sqrt(0.5)) * (_ROOT_TWO_PI / 2)
+    following = 2 / (far + 3 / (far + 4 / far))
+    excess = torch.where(is_far, (far + following).reciprocal(), ratio.reciprocal() - near)
+    square = torch.where(is_far, excess * following, 1 - near * excess)
+    return (x + excess).reciprocal(), excess, square
+
+
+class Effort(NamedTuple):
+    mills: Callable[[Tensor], Mills]
     #: A piece over which the energy changes by less is summed over the nodes of a quadrature.
     flat: float
     nodes: list[list[float]]
 
 
-# For results with no more digits than are worked in, and for those with far fewer.
-FULL, SPARE = Effort(6.0, 24, 0.69, LEGENDRE[1]), Effort(32.0, 4, 0.125, LEGENDRE[0])
+# For results with as many digits as are worked in, and in fewer steps for those with far fewer.
+FULL = Effort(_mills_by_polynomial, 0.69, LEGENDRE[1])
+SPARE = Effort(_mills_by_erfcx, 0.125, LEGENDRE[0])
 
 
 def energy_at(shift: Tensor, offset: Tensor) -> Tensor:
@@ -43,25 +64,13 @@ class Point:
         self.offset, self.z = offset, shift + offset
         self.density = energy_at(shift, offset).neg().exp()
         self.outward = torch.ones_like(self.z).masked_fill(self.z < 0, -1)
-        self._x = x = self.outward * self.z
-        self._is_far = x > effort.reach
-        far = x.masked_fill(~self._is_far, effort.reach)
-        self._far_next = effort.levels / far
-        for level in range(effort.levels - 1, 1, -1):
-            self._far_next = level / (far + self._far_next)
-        self._far_excess = (far + self._far_next).reciprocal()
-        near = torch.special.erfcx(x.masked_fill(self._is_far, 0) * math.sqrt(0.5))
-        self._near_ratio = near * (_ROOT_TWO_PI / 2)
-        ratio = torch.where(self._is_far, (far + self._far_excess).reciprocal(), self._near_ratio)
+        ratio, self._excess, self._square = effort.mills(self.outward * self.z)
         self.tail = self.density * ratio
 
     def means_of_tail(self) -> tuple[Tensor, Tensor]:
         """Those of the offset and of its square."""
-        x = self._x.masked_fill(self._is_far, 0)
-        near = self._near_ratio.reciprocal() - x
-        excess = self.outward * torch.where(self._is_far, self._far_excess, near)
-        square = torch.where(self._is_far, self._far_excess * self._far_next, 1 - x * near)
-        return self.offset + excess, self.offset * (self.offset + 2 * excess) + square
+        excess = self.outward * self._excess
+        return self.offset + excess, self.offset * (self.offset + 2 * excess) + self._square
 
 
 class Piece:

@@ -52,9 +52,13 @@ class _Law:
 
     def _apart(self, x: Tensor, origin: Tensor, reach: float, are_two: Tensor) -> Tensor:
         """In scales. It is 0 for equal numbers, even if they are infinite or the scale is 0."""
-        z, limit = standardize_within(x, origin, self.scale, -reach, reach)
-        is_zero = ~are_two | ((x == origin) & z.isnan())
-        return (z + limit.clamp(-reach, reach)).masked_fill(is_zero, 0)
+        z = _within(x, origin, self.scale, reach)
+        return z.masked_fill(~are_two | ((x == origin) & z.isnan()), 0)
+
+
+def _within(x: Tensor, origin: Tensor, scale: Positive, reach: float) -> Tensor:
+    z, limit = standardize_within(x, origin, scale, -reach, reach)
+    return torch.where(limit.isinf(), limit.clamp(-reach, reach), z)
 
 
 class _Draw:
@@ -157,10 +161,7 @@ def share_below(value: Tensor, *parameters: Any) -> Tensor:
     law = _Law(*parameters)
     interval = law.interval
     value = torch.where(value < law.low, law.low, torch.where(value > law.high, law.high, value))
-    offset, limit = standardize_within(
-        value, law.anchor, law.scale, -FARTHEST_OFFSET, FARTHEST_OFFSET
-    )
-    offset = offset + limit.clamp(-FARTHEST_OFFSET, FARTHEST_OFFSET)
+    offset = _within(value, law.anchor, law.scale, FARTHEST_OFFSET)
     # Close to the bound, the value's own distance from it has the more digits.
     rough = offset - interval.low.offset
     is_close = (rough < 1) & (interval.low.offset > -FARTHEST_OFFSET)
@@ -171,11 +172,12 @@ def share_below(value: Tensor, *parameters: Any) -> Tensor:
 
 
 def quantile(value: Tensor, loc: Tensor, scale: Positive, low: Tensor, high: Tensor) -> Tensor:
-    is_endless = ((value == 0) & low.isinf()) | ((value == 1) & high.isinf())
-    share = torch.where(is_endless, 0.5, value)
-    is_upper = share > 0.5
-    draw = _Draw(torch.where(is_upper, 1 - share, share), is_upper, loc, scale, low, high)
-    found = torch.where(is_endless, torch.where(value == 0, low, high), draw.value)
+    is_upper = value > 0.5
+    share = torch.where(is_upper, 1 - value, value)
+    draw = _Draw(share.masked_fill(share <= 0, 0.5), is_upper, loc, scale, low, high)
+    slope = draw.law.log_prob(draw.law.interval.low.offset).detach().neg().exp().nan_to_num()
+    bound = torch.where(is_upper, high, low) + displacement(value) * slope
+    found = torch.where(share == 0, bound, draw.value)
     return found.masked_fill((value < 0) | (value > 1), math.nan)
 
 
