@@ -72,7 +72,8 @@ def test_any_number_of_rows_and_components_is_torchs(backend, count, rows, dtype
     right = built(td, "Normal", *(each.double() for each in given)).log_prob(value.double())
     assert ("MixtureLogProb" in found.grad_fn.name()) == (backend == "native" and count <= 64)
     close = dict.fromkeys(["rtol", "atol"], 50 * torch.finfo(dtype).eps)
-    assert_close(with_gradients([found], given), with_gradients([right.to(dtype)], given), **close)
+    results = [(each, torch.autograd.grad(each, given, value)) for each in (found, right.to(dtype))]
+    assert_close(*results, **close)
 
 
 ZERO_WEIGHTS = {

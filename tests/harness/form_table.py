@@ -12,6 +12,7 @@ import torchreparam as tr
 RANGES = {
     "s": (0.5, 2.0),  # a scale
     "t": (0.3, 0.6),  # a scale that keeps a draw's exp or tanh moderate
+    "w": (1.0, 2.0),  # a scale that keeps the bounds below from being far out in a tail
     "k": (3.0, 4.0),  # a concentration whose draws don't underflow in float16
     "c": (-0.5, 0.5),  # a loc that does so
     "l": (-2.0, -1.0),  # a lower bound
@@ -20,7 +21,7 @@ RANGES = {
     "p": (0.1, 0.75),  # a probability, or a soft target
     "x": (0.5, 2.0),  # a positive value
 }
-SCALES = "stk"
+SCALES = "stwk"
 
 
 class Form(NamedTuple):

@@ -22,6 +22,9 @@ class Textbook(td.Distribution):
         self.mass = 1 - normal_cdf(self.ends[0]) - normal_cdf(-self.ends[1])
         super().__init__(self.loc.shape, validate_args=False)
 
+    def expand(self, shape):
+        return Textbook(self.loc.expand(shape), self.scale, self.low, self.high)
+
     def draw(self, noise):
         start = torch.where(noise > 0, self.ends[0], -self.ends[1])
         z = torch.special.ndtri(normal_cdf(start) + noise.abs() / 2 * self.mass)

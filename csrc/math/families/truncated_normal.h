@@ -39,11 +39,14 @@ struct Truncated {
             interval.low.density / whole.mass, -interval.high.density / whole.mass};
   }
 
-  // For a number that stays the same if loc and both bounds move together. The terms of the slope
-  // of whichever is the anchor may cancel, and those of the other two don't.
-  TR_INLINE Slopes<V> balanced(Slopes<V> of) const {
+  // For a number that stays the same if loc and both bounds move together, and gains `growth` times
+  // the log of a stretch of all four. The terms of the slope of whichever is the anchor may cancel,
+  // and those of the other two don't. If it is loc, so may the scale's.
+  TR_INLINE Slopes<V> balanced(Slopes<V> of, Real<V> growth) const {
     const auto steep = !interval.flat();
-    return {select(steep & (shift == 0), -(of.low + of.high), of.loc), of.scale,
+    const V stretch = growth - fma(interval.low.z, of.low, interval.high.z * of.high);
+    return {select(steep & (shift == 0), -(of.low + of.high), of.loc),
+            select(steep & (shift == 0), stretch, of.scale),
             select(steep & (shift > 0), -(of.loc + of.high), of.low),
             select(steep & (shift < 0), -(of.loc + of.low), of.high)};
   }
@@ -109,7 +112,7 @@ class TruncatedDraw {
 
   TR_INLINE Slopes<V> total(Slopes<V> of_draw) const {
     const Slopes<V> a = score(), b = path(of_draw);
-    return law_.balanced({a.loc + b.loc, a.scale + b.scale, a.low + b.low, a.high + b.high});
+    return law_.balanced({a.loc + b.loc, a.scale + b.scale, a.low + b.low, a.high + b.high}, -1);
   }
 
   // To loc, the scale, its log and the bounds. The value's gradient is the one to go through
@@ -337,7 +340,7 @@ struct TruncatedNormalEntropy {
                                 fma(-mean.energy, mean.energy, mean.square) * 2,
                                 ends.low * ((mean.energy - 1) - all.low.energy),
                                 ends.high * ((mean.energy - 1) - all.high.energy)};
-      const Slopes<V> found = gradients_of(grad, law.balanced(slopes), scale);
+      const Slopes<V> found = gradients_of(grad, law.balanced(slopes, 1), scale);
       return results(found.loc, found.scale, found.low, found.high);
     }
   };
