@@ -10,7 +10,7 @@ import torchreparam as tr
 from benchmarks.steps import eager_step, philox_bits, plain_add, standard_peers
 from benchmarks.workload import Contest, Workload
 
-LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+LOG_ROOT_TWO_PI, ROOT_HALF = 0.5 * math.log(2 * math.pi), math.sqrt(0.5)
 
 
 def full_covariance() -> Contest:
@@ -51,20 +51,23 @@ def truncated() -> Contest:
         return tr.TruncatedNormal(loc, scale, False, low=-1.0, high=1.0).rsample_and_log_prob()
 
     def in_torch(loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-        """The usual recipe, which fails where `loc` is a few scales outside the bounds."""
-        low, high = (torch.special.ndtr((bound - loc) / scale) for bound in (-1, 1))
-        z = torch.special.ndtri(torch.lerp(low, high, torch.rand(shape)).clamp(1e-7, 1 - 1e-7))
-        log_mass = ((high - low).clamp(min=1e-30) * scale).log()
-        return torch.addcmul(loc, scale, z), -0.5 * z.square() - log_mass - LOG_ROOT_TWO_PI
+        """Mirrored, so that the interval is in the lower tail, where the CDF has its digits."""
+        side = loc.detach().sign()
+        low, high = (((loc * side - end) / scale * ROOT_HALF).erfc() / 2 for end in (-1, 1))
+        z = torch.special.ndtri(torch.lerp(high, low, torch.rand(shape)).clamp(max=1 - 1e-7))
+        log_prob = -0.5 * z.square() - ((high - low) * scale).log() - LOG_ROOT_TWO_PI
+        return torch.addcmul(loc, scale * side, z), log_prob
 
     def in_jax(key: Any, loc: Any, scale: Any) -> tuple[Any, Any]:
+        """The same, since `random.truncated_normal` has gradients here that are not finite."""
         from jax import numpy, random
-        from jax.scipy.special import ndtr
+        from jax.scipy.special import erfc, ndtri
 
-        low, high = (-1 - loc) / scale, (1 - loc) / scale
-        z = random.truncated_normal(key, low, high)
-        log_mass = numpy.log(numpy.maximum(ndtr(high) - ndtr(low), 1e-30) * scale)
-        return loc + scale * z, -0.5 * z**2 - log_mass - LOG_ROOT_TWO_PI
+        side = numpy.sign(loc)
+        low, high = (erfc((loc * side - end) / scale * ROOT_HALF) / 2 for end in (-1, 1))
+        z = ndtri(numpy.minimum(high + (low - high) * random.uniform(key, shape), 1 - 1e-7))
+        log_prob = -0.5 * z**2 - numpy.log((high - low) * scale) - LOG_ROOT_TWO_PI
+        return loc + scale * side * z, log_prob
 
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=True)
     limit = philox_bits(inputs[0].numel())

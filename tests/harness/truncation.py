@@ -1,4 +1,4 @@
-"""A truncated Normal by the textbook's formulas: in torch if `loc` is inside the bounds and they are
+"""A truncated Normal by the textbook's formulas: in torch if `loc` is inside bounds that are
 not close, and in mpmath for any."""
 
 import math

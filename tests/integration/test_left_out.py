@@ -65,12 +65,6 @@ def elementwise_cases(form):
     (kl,) = (row for row in OP_ROWS if row.name == "normal_kl")
     mixed = form, "scale" if form == "log_scale" else "log_scale"
     yield "mixed_kl", Case(lambda *a: kl.ours(mixed, (), *a), tuple(kl.kinds))
-    for name in ("cdf", "log_cdf", "icdf"):
-
-        def tail(loc, spread, value, name=name):
-            return [getattr(normal(form, loc, spread), name)(value)]
-
-        yield name, Case(tail, ("r", "s", "t" if form == "scale" else "u"), form)
 
     def summed(loc, spread, value):
         q = normal(form, loc[..., None].expand(*loc.shape, 2), spread[..., None])

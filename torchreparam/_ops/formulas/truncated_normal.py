@@ -62,7 +62,7 @@ def _within(x: Tensor, origin: Tensor, scale: Positive, reach: float) -> Tensor:
 
 
 class _Draw:
-    """The value with this share of the mass below it, or else above it, and then all is mirrored."""
+    """The value with this share of the mass below it, or above it: then all is mirrored."""
 
     def __init__(self, share: Tensor, is_upper: Tensor, *parameters: Any) -> None:
         (loc, scale, low, high), self._is_upper = parameters, is_upper
