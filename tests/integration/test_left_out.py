@@ -116,8 +116,6 @@ def no_validation(fresh_globals):
 def ordinary(kind, form, size):
     if kind in ROWS:
         return torch.randint(1, 4, (size, CLASSES)) / (1 if kind == "counts" else 2)
-    if kind == "u":
-        return torch.rand(size) * 0.8 + 0.1
     return make_argument(kind, form, (size,), torch.float32)
 
 

@@ -118,6 +118,9 @@ def _build(
         os.symlink(ninja_folder, "ninja-folder")
         ninja_folder = "ninja-folder"
     os.environ["PATH"] = os.pathsep.join([ninja_folder, *os.get_exec_path()])
+    # ninja runs two more jobs than there are cores, which with few of them slows the longest unit.
+    if sys.platform == "linux" and (cores := len(os.sched_getaffinity(0))) <= 4:
+        os.environ.setdefault("MAX_JOBS", str(cores))
 
     import torch
     from torch.utils import cpp_extension

@@ -17,6 +17,7 @@ FLAGS = (
     "-fno-math-errno",
     "-fvisibility=hidden",
     "-g0",
+    "-DAT_PER_OPERATOR_HEADERS",  # torch's headers then leave out some 2,000 operators.
     "-Wno-psabi",  # Vector types never cross the library's boundary.
 )
 _AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")
