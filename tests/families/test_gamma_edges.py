@@ -164,6 +164,21 @@ def test_an_edge_of_the_support(make, at, log_prob, slope):
     assert_close(torch.autograd.grad(found, value)[0], T(slope).float())
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_the_density_at_0_jumps_as_a_concentration_passes_1(create_graph):
+    a = torch.ones(3, requires_grad=True)
+    for found, right in [
+        (
+            tr.Gamma(a, 2.0).log_prob(T([1.0, 0.0, 0.0])),
+            [math.log(2) + 0.5772157, -math.inf, -math.inf],
+        ),
+        (tr.Beta(a, 1.0).log_prob(T([0.5, 0.0, 1.0])), [1 - math.log(2), -math.inf, 1]),
+        (tr.Dirichlet(a).log_prob(T([1.0, 0.0, 0.0])), [1.5, -math.inf, -math.inf]),
+    ]:
+        assert found.isfinite().all()
+        assert_close(torch.autograd.grad(found.sum(), a, create_graph=create_graph)[0], T(right))
+
+
 def test_a_form_that_underflows_keeps_its_log():
     raw = T(-120.0, requires_grad=True)
     for found, right in [

@@ -97,6 +97,7 @@ def test_a_weight_of_0_counts_as_0(backend, name, first):
     for create_graph in False, True:
         found = torch.autograd.grad(log_prob, loc, retain_graph=True, create_graph=create_graph)
         assert_close(found[0], T([0.0, -14.0]))
+    assert_close(torch.autograd.grad(q.variance.sum(), loc)[0], T([0.0, 0.0]))
     assert q.mean == 14 and q.variance == 1 and q.sample((1000,)).min() > 7
 
 
@@ -194,6 +195,23 @@ def test_what_the_loss_leaves_out_has_a_gradient_of_0(backend, is_transformed, r
     else:
         found = torch.autograd.grad(loss(*given), given)
     assert_close(found, torch.autograd.grad(right, given))
+
+
+@pytest.mark.parametrize("dims", [0, 1])
+def test_truncated_components_may_have_different_bounds(backend, dims):
+    loc, low, high = (T(each).view(2, *[1] * dims) for each in ([0.0, 3], [-1.0, 0], [1.0, 4]))
+    components = tr.Independent(tr.TruncatedNormal(loc, 1.0, low=low, high=high), dims)
+    q = tr.MixtureSameFamily(tr.Categorical(T([1.0, 3.0])), components)
+    value, found = q.sample_and_log_prob((200,))
+    x = value.flatten().cpu().numpy()
+    right = (stats.truncnorm.pdf(x, -1, 1) + 3 * stats.truncnorm.pdf(x, -3, 1, 3)) / 4
+    assert_close(found.exp(), T(right).float())
+    with pytest.raises(ValueError, match="between low and high of some component"):
+        q.log_prob(T([5.0]))
+
+
+def test_no_draws_pass_validation(backend):
+    assert built(ours, "Normal", *leaves()).sample_and_log_prob((0,))[1].shape == (0,)
 
 
 def test_a_value_outside_every_component_has_a_log_prob_of_minus_infinity(backend):

@@ -219,6 +219,25 @@ def test_a_scale_of_0_draws_the_mode(backend):
 def test_the_support_has_a_transform(ends):
     q = built(0.0, 1.0, *ends)
     assert q.log_prob(td.biject_to(q.support)(T([-3.0, 0.0, 3.0]))).isfinite().all()
+    assert q.support.check(q.mode)
+
+
+def test_a_support_with_some_infinite_bounds_has_no_transform():
+    with pytest.raises(NotImplementedError, match="SomeInfiniteBounds"):
+        td.biject_to(built(0.0, 1.0, 0.0, T([INF, 1.0])).support)
+
+
+def test_bounds_that_are_wider_than_the_draws_are_rounded_for_every_method(backend):
+    q = built(T(5.0).bfloat16(), T(0.1).bfloat16(), T([0.1]), T([0.3]))
+    value = q.sample((100,)).float()
+    rounded = built(q.loc.float(), q.scale.float(), *(T(x).bfloat16().float() for x in (0.1, 0.3)))
+    assert value.max() > 0.3 and q.support.check(value).all()
+    assert_close(q.log_prob(value), rounded.log_prob(value))
+
+
+def test_a_bound_in_the_place_of_validate_args_is_refused():
+    with pytest.raises(TypeError, match="low= and high="):
+        tr.TruncatedNormal(0.0, 1.0, 0.0)
 
 
 @pytest.mark.parametrize(
@@ -229,6 +248,7 @@ def test_the_support_has_a_transform(ends):
         (lambda: built(0.0, 1.0, INF, INF), "low < high"),
         (lambda: built(0.0, 1.0, T([0.0, 2.0]), 1.0), "low < high"),
         (lambda: built(0.0, 1.0, 1.0, 1.0 + 1e-9), "low < high in torch.float32"),
+        (lambda: built(0.0, 1.0, 0.0, 1e39), "high=1e.39 must be in the range"),
         (lambda: built(0.0, -1.0, 0.0, 1.0), "scale"),
         (lambda: built(0.0, 1.0, 0.0, 1.0).log_prob(T(1.5)), "between low and high"),
         (lambda: tr.nn.Joint([built(0.0, 1.0, 0.0, 1.0)]).log_prob([T(1.5)]), "between low and"),

@@ -16,6 +16,8 @@ from torchreparam._frame.parameters import Forms
 from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.saving import gradients_are_off
 
+_LARGEST = torch.finfo(torch.float32).max
+
 
 class Bounded(Elementwise):
     """The bounds are numbers, tensors or NumPy arrays, and have no say in a result's dtype."""
@@ -35,6 +37,8 @@ class Bounded(Elementwise):
             raise ValueError(f"{self._order()}, but got low={low} and high={high}")
         dtype = loc.dtype
         if are_numbers and dtype in (torch.float32, torch.float64) and dtype == scale.dtype:
+            if dtype == torch.float32 and any(_LARGEST < abs(x) < math.inf for x in (low, high)):
+                raise ValueError(f"low={low} and high={high} must be in the range of {dtype}")
             bounds = [loc.new_full((), low), loc.new_full((), high)]
         else:
             dtype = result_dtype((dtype, True), (scale.dtype, True))

@@ -22,6 +22,7 @@ from torchreparam._frame.family import Family
 from torchreparam._frame.lacking import Lacking, advising, attribute_of
 from torchreparam._frame.protocol import blank, draw_then_score, overrides
 from torchreparam._frame.sampling import DrawRequest
+from torchreparam._ops.engine import validate
 from torchreparam._ops.engine.devices import density_dtype, working_dtype
 from torchreparam._ops.engine.generator import check_generator
 from torchreparam._ops.rows import mixture
@@ -29,6 +30,7 @@ from torchreparam.distributions._categorical import Categorical, filled_to, rows
 from torchreparam.distributions._chosen_components import draw_chosen, draw_filling
 from torchreparam.distributions._independent import without_independents
 from torchreparam.distributions._normal import Normal
+from torchreparam.distributions._truncated_normal import TruncatedNormal
 
 _PARTS = ("mixture_distribution", "component_distribution")
 _PICKLED = {name: f"_{name}" for name in (*_PARTS, "event_shape", "num_component", "event_ndims")}
@@ -66,7 +68,7 @@ class MixtureSameFamily(Family, td.MixtureSameFamily, Lacking, parameters=_PARTS
     def variance(self) -> Tensor:
         """The mean of the components' variances, plus the variance of their means."""
         components = self.component_distribution
-        means = attribute_of(components, "mean")
+        means = self._counted(attribute_of(components, "mean"))[1]
         spreads = (means - self._pad(self._averaged(means))).square()
         return self._averaged(attribute_of(components, "variance") + spreads)
 
@@ -124,11 +126,27 @@ class MixtureSameFamily(Family, td.MixtureSameFamily, Lacking, parameters=_PARTS
         self._event_ndims = len(components.event_shape)
 
     def _averaged(self, of_components: Tensor) -> Tensor:
-        """One with no weight does not count, even if it is infinite or NaN."""
+        return torch.mul(*self._counted(of_components)).sum(-1 - self._event_ndims)
+
+    def _counted(self, of_components: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights, and what they weigh. With no weight, an infinity or a NaN is 0."""
         probs = self.mixture_distribution.probs
         probs = probs.reshape(*probs.shape, *[1] * self._event_ndims)
         is_spared = (probs == 0) & ~of_components.isfinite()
-        return (probs * torch.where(is_spared, 0.0, of_components)).sum(-1 - self._event_ndims)
+        return probs, torch.where(is_spared, 0.0, of_components)
+
+    def _validate_sample(self, value: Tensor) -> None:
+        """torch asks that a value lie in the support of every component, and can't check none."""
+        base, dims = without_independents(self.component_distribution, "log_prob")
+        if isinstance(value, Tensor) and _is_truncated(base):
+            (given, _, _, low, high), *_ = base._with_value(self._pad(value))
+            inside = (given >= low) & (given <= high)
+            inside = inside.all(tuple(range(-dims, 0))) if dims else inside
+            message = "value must lie between low and high of some component"
+            if not validate.holds(inside.any(-1), message):
+                raise ValueError(f"{message} of {self!r}:\n{value}")
+        elif not (isinstance(value, Tensor) and value.numel() == 0):
+            super()._validate_sample(value)
 
     def _shown(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in _PARTS}
@@ -160,6 +178,10 @@ def _batch_shape_of(weights: Any, components: Any) -> torch.Size:
     return common_shape(weights=weights.batch_shape, components=shape[:-1])
 
 
+def _is_truncated(base: Any) -> bool:
+    return isinstance(base, TruncatedNormal) and fuses(base, "log_prob")
+
+
 def _scores(components: Any, value: Tensor) -> tuple[Tensor, torch.dtype]:
     """The components' log-probs, and their dtype. A Normal's have not yet been rounded to that."""
     base, dims = without_independents(components, "log_prob")
@@ -167,9 +189,12 @@ def _scores(components: Any, value: Tensor) -> tuple[Tensor, torch.dtype]:
         validates = base._validate_args
         base = Normal._from_parts(*Normal._held_by_namesake(base), False)
         base._validate_args = validates
-    if not (isinstance(base, Normal) and fuses(base, "log_prob")):
+    if _is_truncated(base):  # Outside a component's bounds, its log-prob is -inf.
+        arguments, forms, shape, dtype = base._with_value(value)
+    elif isinstance(base, Normal) and fuses(base, "log_prob"):
+        arguments, forms, shape, dtype = base._to_score(value)
+    else:
         log_probs = components.log_prob(value)
         return log_probs, log_probs.dtype
-    arguments, forms, shape, dtype = base._to_score(value)
     working = working_dtype(dtype, arguments)
     return base._ops.log_prob(arguments, forms, shape, working, dims)[0], dtype

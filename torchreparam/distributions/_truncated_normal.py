@@ -1,15 +1,17 @@
 """A Normal cut off at two bounds."""
 
 import math
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from torch.distributions import constraints
 
 from torchreparam._frame.bounded import Bounded
 from torchreparam._frame.forms import Formed
+from torchreparam._frame.intervals import between
 from torchreparam._frame.kl import register_family
 from torchreparam._frame.lacking import Lacking
-from torchreparam._ops.engine import validate
 from torchreparam._ops.formulas import truncated_normal as formulas
 
 
@@ -35,18 +37,16 @@ class TruncatedNormal(Bounded, Lacking, ops=formulas.OPS):
         low: Tensor | float = -math.inf,
         high: Tensor | float = math.inf,
     ) -> None:
+        if not (validate_args is None or isinstance(validate_args, bool)):
+            raise TypeError(
+                f"validate_args must be a bool or None, not {type(validate_args).__name__}: give "
+                "the bounds by name, as low= and high="
+            )
         self._build_bounded((loc, scale, low, high), validate_args)
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
     def support(self) -> constraints.Constraint:  # type: ignore[override]
-        """It leaves out a bound that is infinite, as `biject_to` needs."""
-        low, high = self._held()[0][2:]
-        has_low, has_high = (
-            not (validate.has_values(each) and each.isinf().all()) for each in (low, high)
-        )
-        if has_low:
-            return constraints.interval(low, high) if has_high else constraints.greater_than_eq(low)
-        return constraints.less_than(high) if has_high else constraints.real
+        return between(*self._to_draw((), False)[0][2:])
 
     @property
     def mean(self) -> Tensor:
@@ -77,6 +77,11 @@ class TruncatedNormal(Bounded, Lacking, ops=formulas.OPS):
     def icdf(self, value: Tensor) -> Tensor:
         """The quantile. Those of 0 and 1 are the bounds."""
         return self._tail(formulas.quantile, value, validates=False)
+
+    def _floating(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        """The bounds are those of the draws, whatever dtype a value has."""
+        own = self._draw_dtype(tensors, self._batch_shape, False)
+        return super()._floating(super()._floating(tensors, own), dtype)
 
 
 register_family(TruncatedNormal)

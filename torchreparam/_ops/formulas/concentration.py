@@ -13,8 +13,11 @@ class Concentration(Stirling):
         """a D(t) + t, given the excess a (exp(t) - 1). D is `above_tangent`."""
         is_near = t.abs() < 0.34
         near = t.masked_fill(~is_near, 0)
-        # With a concentration of 1, a value of 0 has a density.
-        far = t.clamp(max=4000.0).masked_fill((self.a == 1) & (t == -torch.inf), 0)
+        # With a concentration of 1, a value of 0 has a density. With any other that is 0 or
+        # infinite, so its slope is infinite, as two factors of the largest number make it.
+        is_flat, largest = (self.a == 1) & (t == -torch.inf), torch.finfo(t.dtype).max
+        excess = excess + torch.where(is_flat, displacement(self.a), 0.0) * largest * largest
+        far = t.clamp(max=4000.0).masked_fill(is_flat, 0)
         return torch.where(
             is_near, self.a * near * near * exp_remainder(near) + near, excess - (self.a - 1) * far
         )
@@ -42,7 +45,7 @@ def log_of_quotient(excess: Tensor, quotient: Tensor, rough: Tensor) -> Tensor:
 
 
 def log_of_value(value: Tensor, a: Tensor) -> Tensor:
-    """For a density with the term `(a - 1) * log(value)`, which gives no gradient where a is 1."""
+    """For a density with the term `(a - 1) * log(value)`, which is level in it where a is 1."""
     is_flat = (value == 0) & (a == 1)
     return torch.where(is_flat, -torch.inf, torch.where(is_flat, 1.0, value).log())
 
