@@ -19,7 +19,7 @@ def _polygamma(order, x):
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # of the override
-    for _key in "CPU", "CUDA":
+    for _key in "CPU", "CUDA", "PrivateUse1":
         _ATEN.impl("polygamma", _polygamma, _key)
 
 _NODES, _WEIGHTS = np.polynomial.laguerre.laggauss(24)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from programs import PROGRAMS, counts, example, results, seeded, total
+from programs import PROGRAMS, counts, example, gamma, results, seeded, total
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -55,7 +55,7 @@ def test_batched_gradients(program, x):
 
 def test_vmap_with_the_same_randomness_is_a_loop_that_repeats_its_seed(program, backend):
     batch = torch.stack([example(), example()]).detach()
-    if backend == "torch" and getattr(program, "function", None) is counts:  # by `torch.binomial`
+    if backend == "torch" and getattr(program, "function", None) in (counts, gamma):  # by torch's
         with pytest.raises(RuntimeError, match="does not currently support same randomness"):
             torch.func.vmap(program, randomness="same")(batch)
         return

@@ -43,7 +43,7 @@ def check(bench: Bench) -> None:
         for shape in _SHAPES[0], _SHAPES[-1]:
             rows = _make(bench, shape, is_logits, torch.float16)
             if not is_logits:  # The draws must stay clear of the floor under float16's log-probs.
-                rows.tensor[:, 9:-9] /= 4096
+                rows.tensor[:, 9:-9] /= 2**18
             _check_draws(bench, f"of {rows.name} {shape} in torch.float16", rows, 2)
         columns = _make(bench, _SHAPES[-1][::-1], is_logits, torch.float32)
         _check_draws(bench, f"of transposed {columns.name}", Rows(columns.tensor.T, is_logits), 2)

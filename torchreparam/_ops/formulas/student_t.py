@@ -93,8 +93,9 @@ class _StudentT(FromLatents):
 def _latents(
     df: Sequence[Positive], shape: Sequence[int], generator: torch.Generator | None
 ) -> Tensor:
-    t = relative_logs(df, shape, generator, 0.5)
-    return torch.stack([t, *drawn_noise([t.shape], t.dtype, [t], generator)])
+    """The noise is first, since what torch's sampler takes of a generator depends on all of df."""
+    (noise,) = drawn_noise([shape], df[0].tensor.dtype, [df[0].tensor], generator)
+    return torch.stack([relative_logs(df, shape, generator, 0.5), noise])
 
 
 def _follow(df: Positive, t: Tensor) -> tuple[Tensor]:
