@@ -249,7 +249,9 @@ struct TiledMap {
 
 template <class Pass, class T>
 void launch_plan(const Plan& plan, int blocks, int sum_arrays) {
-  launch(blocks, Workspace<T>::bytes(sum_arrays), TiledMap<Pass, T>{plan});
+  // In doubles, a lengthy formula spills unless its block has all of the registers.
+  constexpr int kResident = math::kIsLengthy<Pass> && sizeof(T) == 8 ? 1 : kFewResident;
+  launch<kResident>(blocks, Workspace<T>::bytes(sum_arrays), TiledMap<Pass, T>{plan});
 }
 
 }  // namespace
