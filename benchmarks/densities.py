@@ -59,7 +59,7 @@ def truncated() -> Contest:
         return torch.addcmul(loc, scale * side, z), log_prob
 
     def in_jax(key: Any, loc: Any, scale: Any) -> tuple[Any, Any]:
-        """The same, since `random.truncated_normal` has gradients here that are not finite."""
+        """The same. A step on `random.truncated_normal` was not finite for these inputs."""
         from jax import numpy, random
         from jax.scipy.special import erfc, ndtri
 

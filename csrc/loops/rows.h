@@ -179,7 +179,7 @@ struct PairGradient {
   SideGradient of_p, of_q;
 };
 
-// torch's own reductions are as fast for a longer row.
+// A CPU holds a vector of such rows on its stack. Longer ones go to plain torch.
 inline constexpr int kMostComponents = 64;
 
 // Dense rows in a working dtype. Forward has a `result`. Backward has `upstream`, and whichever of

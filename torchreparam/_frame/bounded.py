@@ -69,14 +69,18 @@ class Bounded(Elementwise):
     def _validate_sample(self, value: Tensor) -> None:
         if not isinstance(value, Tensor):
             raise ValueError("The value argument to log_prob must be a Tensor")
-        (given, _, _, low, high), _, _, _ = self._with_value(value)
         try:
             common_shape(value=value.shape, batch_shape=self._batch_shape)
         except RuntimeError as error:
             raise ValueError(str(error)) from None
         message = "value must lie between low and high"
-        if not validate.holds((given >= low) & (given <= high), message):
+        if not validate.holds(self._contains(value), message):
             raise ValueError(f"Expected {message.replace(' must', ' to')} of {self!r}:\n{value}")
+
+    def _contains(self, value: Tensor) -> Tensor:
+        """By the bounds as `log_prob` has them."""
+        (given, _, _, low, high), _, _, _ = self._with_value(value)
+        return (given >= low) & (given <= high)
 
     @classmethod
     def _are_in_order(cls, low: Any, high: Any) -> Any:

@@ -139,8 +139,7 @@ class MixtureSameFamily(Family, td.MixtureSameFamily, Lacking, parameters=_PARTS
         """torch asks that a value lie in the support of every component, and can't check none."""
         base, dims = without_independents(self.component_distribution, "log_prob")
         if isinstance(value, Tensor) and _is_truncated(base):
-            (given, _, _, low, high), *_ = base._with_value(self._pad(value))
-            inside = (given >= low) & (given <= high)
+            inside = base._contains(self._pad(value))
             inside = inside.all(tuple(range(-dims, 0))) if dims else inside
             message = "value must lie between low and high of some component"
             if not validate.holds(inside.any(-1), message):

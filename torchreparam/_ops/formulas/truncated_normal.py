@@ -154,13 +154,18 @@ def variance(*parameters: Any) -> Tensor:
 
 
 def mode(loc: Tensor, scale: Positive, low: Tensor, high: Tensor) -> Tensor:
-    return torch.where(loc < low, low, torch.where(loc > high, high, loc))
+    return _clamped(loc, low, high)
+
+
+def _clamped(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """On a bound, x keeps all of the gradient."""
+    return torch.where(x < low, low, torch.where(x > high, high, x))
 
 
 def share_below(value: Tensor, *parameters: Any) -> Tensor:
     law = _Law(*parameters)
     interval = law.interval
-    value = torch.where(value < law.low, law.low, torch.where(value > law.high, law.high, value))
+    value = _clamped(value, law.low, law.high)
     offset = _within(value, law.anchor, law.scale, FARTHEST_OFFSET)
     # Close to the bound, the value's own distance from it has the more digits.
     rough = offset - interval.low.offset
