@@ -37,16 +37,14 @@ def measure(workload: Workload, peers: Sequence[str], seconds: float) -> Result:
     # This first call also does all the compiling.
     check_agreement(contest.ours, peer_steps, draws_noise=contest.draws_noise)
 
-    steps = {"ours": contest.ours, **peer_steps}
-    if contest.limit.step is not None:
-        steps["limit"] = contest.limit.step
+    steps = {"ours": contest.ours, **peer_steps, "limit": contest.limit.make()}
     microseconds = {name: 1e6 * time for name, time in median_seconds(steps, seconds).items()}
     return Result(
         workload=workload.name,
         ours_us=microseconds["ours"],
         peers_us={name: microseconds[name] for name in peer_steps},
         limit=contest.limit.name,
-        limit_us=microseconds.get("limit"),
+        limit_us=microseconds["limit"],
         floor=workload.floor,
         target=workload.target,
     )

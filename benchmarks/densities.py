@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 import torchreparam as tr
-from benchmarks.steps import eager_step, philox_bits, plain_add, standard_peers
+from benchmarks.least import moving
+from benchmarks.steps import eager_step, standard_peers
 from benchmarks.workload import Contest, Workload
 
 LOG_ROOT_TWO_PI, ROOT_HALF = 0.5 * math.log(2 * math.pi), math.sqrt(0.5)
@@ -38,7 +39,8 @@ def full_covariance() -> Contest:
         return loc + noise @ scale_tril.T, -0.5 * (noise**2).sum(-1) - normalizer
 
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=True)
-    return Contest(eager_step(ours, inputs, upstream), peers, philox_bits(draws * size), True)
+    limit = moving(inputs, upstream, (2, 2))
+    return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
 
 
 def truncated() -> Contest:
@@ -70,7 +72,7 @@ def truncated() -> Contest:
         return loc + scale * side * z, log_prob
 
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=True)
-    limit = philox_bits(inputs[0].numel())
+    limit = moving(inputs, upstream)
     return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
 
 
@@ -99,7 +101,8 @@ def mixture() -> Contest:
         return (nn.logsumexp(joint, -1) - LOG_ROOT_TWO_PI,)
 
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=False)
-    return Contest(eager_step(ours, inputs, upstream), peers, plain_add(inputs, upstream), False)
+    limit = moving(inputs, upstream, constants=[value])
+    return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=False)
 
 
 WORKLOADS = [

@@ -8,7 +8,8 @@ from torch import distributions as td
 from torch.nn.functional import softplus
 
 import torchreparam as tr
-from benchmarks.steps import eager_step, philox_bits, standard_peers
+from benchmarks.least import moving
+from benchmarks.steps import eager_step, standard_peers
 from benchmarks.workload import Contest, Workload
 
 
@@ -31,7 +32,7 @@ def gamma() -> Contest:
 
     ours = eager_step(lambda a, rate: (tr.Gamma(a, rate, False).rsample(),), inputs, upstream)
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=True)
-    return Contest(ours, peers, philox_bits(4 * inputs[0].numel()), draws_noise=True)
+    return Contest(ours, peers, moving(inputs, upstream), draws_noise=True)
 
 
 def beta() -> Contest:
@@ -57,7 +58,7 @@ def beta() -> Contest:
         return action, stats.beta.logpdf(action, a, b).sum(-1)
 
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=True)
-    limit = philox_bits(8 * inputs[0].numel())
+    limit = moving(inputs, upstream)
     return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
 
 
@@ -84,7 +85,7 @@ def dirichlet() -> Contest:
         return random.dirichlet(key, a), terms.sum(-1) + gammaln(total) - gammaln(100.0)
 
     peers = standard_peers(step_on(td), in_jax, inputs, upstream, draws_noise=True)
-    limit = philox_bits(4 * inputs[0].numel())
+    limit = moving(inputs, upstream)
     return Contest(eager_step(step_on(tr), inputs, upstream), peers, limit, draws_noise=True)
 
 

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 import torchreparam as tr
+from benchmarks.least import empty_nodes
 from benchmarks.normal import reverse_kl_contest
-from benchmarks.steps import eager_step, tiny_backward
+from benchmarks.steps import eager_step
 from benchmarks.workload import Contest, Workload
 
 
@@ -28,7 +29,7 @@ def many(count: int = 200) -> Contest:
         return (total,)
 
     peers = {"eager": lambda: eager_step(in_torch, inputs, upstream)}
-    limit = tiny_backward(16 * sum(sizes))
+    limit = empty_nodes(inputs)
     return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=False)
 
 

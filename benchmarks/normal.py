@@ -8,13 +8,11 @@ from torch import Tensor
 from torch.distributions import Normal as TorchNormal
 
 import torchreparam as tr
+from benchmarks.least import empty_nodes, moving
 from benchmarks.steps import (
     compiled_step,
     eager_step,
-    philox_bits,
-    plain_add,
     standard_peers,
-    tiny_backward,
 )
 from benchmarks.workload import Contest, Shape, Step, Workload
 
@@ -37,7 +35,7 @@ def rsample(shape: Shape = LARGE) -> Contest:
         return (loc + scale * random.normal(key, loc.shape),)
 
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=True)
-    limit = philox_bits(upstream[0].numel())
+    limit = moving(inputs, upstream, (1, 2))  # loc's gradient is the upstream one itself
     return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
 
 
@@ -58,7 +56,7 @@ def log_prob(shape: Shape = LARGE) -> Contest:
         return (norm.logpdf(value, loc, scale),)
 
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=False)
-    limit = plain_add(inputs, upstream)
+    limit = moving(inputs, upstream)
     return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=False)
 
 
@@ -101,7 +99,7 @@ def reverse_kl_contest(our_fit: Any, inputs: list[Tensor]) -> Contest:
         return ((fit.log_prob(value) - torch_target.log_prob(value)).mean(),)
 
     peers = {"eager": lambda: eager_step(in_torch, inputs, upstream)}
-    limit = tiny_backward(draws)
+    limit = empty_nodes(inputs)
     return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
 
 
@@ -130,7 +128,7 @@ def _rsample_and_log_prob(
         return loc + scale * noise, norm.logpdf(noise) - numpy.log(scale)
 
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=True)
-    limit = philox_bits(upstream[0].numel())
+    limit = moving(inputs, upstream, (1, 3))
     return Contest(our_step(ours, inputs, upstream), peers, limit, draws_noise=True)
 
 

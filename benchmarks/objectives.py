@@ -8,8 +8,9 @@ from torch import Tensor
 from torch import distributions as td
 
 import torchreparam as tr
+from benchmarks.least import moving
 from benchmarks.normal import LARGE, loc_and_scale
-from benchmarks.steps import eager_step, philox_bits, plain_add, standard_peers
+from benchmarks.steps import eager_step, standard_peers
 from benchmarks.workload import Contest, Shape, Workload
 
 
@@ -33,7 +34,7 @@ def kl(shape: Shape = LARGE) -> Contest:
 
     in_torch(*inputs)  # torch finds its rule by a search that Dynamo can't trace, then keeps it
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=False)
-    limit = plain_add(inputs, upstream)
+    limit = moving(inputs, upstream)
     return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=False)
 
 
@@ -57,7 +58,7 @@ def categorical_kl() -> Contest:
         return ((numpy.exp(log_p) * (log_p - log_q)).sum(-1),)
 
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=False)
-    limit = plain_add(inputs, upstream)
+    limit = moving(inputs, upstream)
     return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=False)
 
 
@@ -75,7 +76,7 @@ def squashed(shape: Shape = (4096, 17)) -> Contest:
         return numpy.tanh(u), (norm.logpdf(noise) - numpy.log(scale) - log_slope).sum(-1)
 
     peers = standard_peers(torch_squashed, in_jax, inputs, upstream, draws_noise=True)
-    limit = philox_bits(math.prod(shape))
+    limit = moving(inputs, upstream)
     return Contest(eager_step(our_squashed, inputs, upstream), peers, limit, draws_noise=True)
 
 
@@ -116,7 +117,7 @@ def bayes_layer(shape: Shape = LARGE) -> Contest:
         return loc + scale * random.normal(key, shape), terms.sum()
 
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=True)
-    limit = philox_bits(math.prod(shape))
+    limit = moving(inputs, upstream)
     return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
 
 

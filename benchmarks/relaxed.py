@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 import torchreparam as tr
-from benchmarks.steps import eager_step, philox_bits, plain_add, standard_peers
+from benchmarks.least import moving
+from benchmarks.steps import eager_step, standard_peers
 from benchmarks.workload import Contest, Workload
 
 TAU, UNIMIX = 0.5, 0.01
@@ -29,7 +30,7 @@ def gumbel() -> Contest:
 
     ours = eager_step(lambda logits: (tr.gumbel_softmax(logits, TAU),), inputs, upstream)
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=True)
-    return Contest(ours, peers, philox_bits(inputs[0].numel()), draws_noise=True)
+    return Contest(ours, peers, moving(inputs, upstream), draws_noise=True)
 
 
 def straight_through() -> Contest:
@@ -54,7 +55,7 @@ def straight_through() -> Contest:
         return (drawn + (probs - lax.stop_gradient(probs)),)
 
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=True)
-    return Contest(eager_step(ours, inputs, upstream), peers, plain_add(inputs, upstream), True)
+    return Contest(eager_step(ours, inputs, upstream), peers, moving(inputs, upstream), True)
 
 
 def bernoulli() -> Contest:
@@ -75,7 +76,8 @@ def bernoulli() -> Contest:
         return ((images.numpy() * logits - nn.softplus(logits)).sum(-1),)
 
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=False)
-    return Contest(eager_step(ours, inputs, upstream), peers, plain_add(inputs, upstream), False)
+    limit = moving(inputs, upstream, constants=[images])
+    return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=False)
 
 
 WORKLOADS = [

@@ -19,7 +19,7 @@ class Result:
     ours_us: float
     peers_us: dict[str, float]
     limit: str
-    limit_us: float | None
+    limit_us: float
     floor: float
     target: float
 

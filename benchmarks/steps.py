@@ -1,4 +1,4 @@
-"""Turns a forward function into a timed step, for each kind of contender and each limit."""
+"""Turns a forward function into a timed step, for each kind of contender."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.workload import Limit, Step
-from torchreparam._runtime._backend import extension
+from benchmarks.workload import Step
 
 Forward = Callable[..., tuple[Any, ...]]
 
@@ -70,31 +69,3 @@ def standard_peers(
         "compile": lambda: compiled_step(in_torch, inputs, upstream),
         "jax": lambda: jax_step(in_jax, inputs, upstream, draws_noise=draws_noise),
     }
-
-
-def philox_bits(count: int) -> Limit:
-    """The limit of a sampling op: one 32-bit word per draw, and no arithmetic on it."""
-    key = torch.randint(2**32, (4,))
-    native = extension(key.device.type)
-    if native is None:
-        return Limit("Philox bits", None)
-    return Limit("Philox bits", lambda: [native.philox_words(key, count)])
-
-
-def plain_add(inputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> Limit:
-    """The limit of any other op: an add over the bytes of its inputs, outputs and gradients."""
-    step_bytes = (2 if upstream else 1) * sum(x.nbytes for x in (*inputs, *upstream))
-    a, b = torch.randn(2, step_bytes // (3 * torch.float32.itemsize))
-    return Limit("plain add", lambda: [a + b])
-
-
-def tiny_backward(count: int) -> Limit:
-    """The limit of a small step: what autograd costs with next to nothing to do."""
-    a, b = (torch.randn(count, requires_grad=True) for _ in range(2))
-
-    def step() -> Sequence[Tensor]:
-        a.grad = b.grad = None
-        (a * b).sum().backward()
-        return ()
-
-    return Limit("tiny backward", step)

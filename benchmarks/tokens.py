@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 import torchreparam as tr
-from benchmarks.steps import compiled_step, eager_step, plain_add, standard_peers
+from benchmarks.least import moving
+from benchmarks.steps import compiled_step, eager_step, standard_peers
 from benchmarks.workload import Contest, Step, Workload
 
 CLASSES = 128_256
@@ -33,7 +34,7 @@ def cross_entropy() -> Contest:
         return (logits[numpy.arange(64), tokens.numpy()] - nn.logsumexp(logits, -1),)
 
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=False)
-    return Contest(eager_step(ours, inputs, upstream), peers, plain_add(inputs, upstream), False)
+    return Contest(eager_step(ours, inputs, upstream), peers, moving(inputs, upstream), False)
 
 
 def token_scores() -> Contest:
@@ -69,7 +70,7 @@ def _token_scores(make_step: Callable[..., Step]) -> Contest:
     in_torch = partial(torch_scores, tokens=tokens)
     peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=False)
     ours = make_step(partial(our_scores, tokens=tokens), inputs, upstream)
-    return Contest(ours, peers, plain_add(inputs, upstream), draws_noise=False)
+    return Contest(ours, peers, moving(inputs, upstream), draws_noise=False)
 
 
 def nucleus() -> Contest:
@@ -82,8 +83,16 @@ def top_k() -> Contest:
     return _filtered_draw(TOP_K)
 
 
+def sorted_draw(ranked: Tensor, order: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
+    """A token and its log-prob. It inverts the filter's running sum, with one uniform a row."""
+    probs = ranked.softmax(-1)
+    sums = probs.cumsum(-1)
+    total = sums.gather(-1, torch.searchsorted(sums, sums.new_full((len(sums), 1), top_p)))
+    rank = torch.searchsorted(sums, torch.rand_like(total) * total)
+    return order.gather(-1, rank)[:, 0], (probs.gather(-1, rank) / total).log()[:, 0]
+
+
 def _filtered_draw(most: int | None) -> Contest:
-    """The peers invert the running sum that the filter made, so they need one uniform a row."""
     inputs = [torch.randn(16, CLASSES)]
 
     def ours(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,11 +103,8 @@ def _filtered_draw(most: int | None) -> Contest:
 
     def in_torch(logits: Tensor) -> tuple[Tensor, Tensor]:
         ranked, order = logits.topk(most) if most else logits.sort(descending=True)
-        probs = (ranked / SAMPLING_TEMPERATURE).softmax(-1)
-        sums = probs.cumsum(-1)
-        total = sums.gather(-1, torch.searchsorted(sums, sums.new_full((16, 1), TOP_P)))
-        rank = torch.searchsorted(sums, torch.rand_like(total) * total)
-        return order.gather(-1, rank)[:, 0].int(), (probs.gather(-1, rank) / total).log()[:, 0]
+        token, log_prob = sorted_draw(ranked / SAMPLING_TEMPERATURE, order, TOP_P)
+        return token.int(), log_prob
 
     def in_jax(key: Any, logits: Any) -> tuple[Any, Any]:
         from jax import lax, nn, numpy, random, vmap
@@ -114,7 +120,7 @@ def _filtered_draw(most: int | None) -> Contest:
         return vmap(of_row)(logits, random.uniform(key, (16,)))
 
     peers = standard_peers(in_torch, in_jax, inputs, [], draws_noise=True)
-    return Contest(eager_step(ours, inputs, []), peers, plain_add(inputs, []), draws_noise=True)
+    return Contest(eager_step(ours, inputs, []), peers, moving(inputs, [], [1]), draws_noise=True)
 
 
 WORKLOADS = [

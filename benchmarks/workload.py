@@ -14,10 +14,10 @@ Step = Callable[[], Sequence[Any]]
 
 @dataclass(frozen=True)
 class Limit:
-    """The least work that any contender must do. `step` is None if it can't be run here."""
+    """The least work that any contender must do."""
 
     name: str
-    step: Step | None
+    make: Callable[[], Step]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,9 @@
 # The rest of docs/speed.md. `make bench` is in the Makefile.
-.PHONY: cliffs chart
+.PHONY: bench-models cliffs chart
+
+# The first run downloads distilgpt2.
+bench-models: $(INSTALLED)-clients
+	$(BIN)/python -m benchmarks.models $(ARGS)
 
 cliffs: $(INSTALLED)
 	$(BIN)/python -m benchmarks.cliffs $(ARGS)

@@ -1,0 +1,1 @@
+"""Whole training steps, with their networks and optimizer, on torchreparam and on plain torch."""
