@@ -43,6 +43,15 @@ def full_covariance() -> Contest:
     return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
 
 
+def torch_truncated(loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """Mirrored, so that the interval is in the lower tail, where the CDF has its digits."""
+    side = loc.detach().sign()
+    low, high = (((loc * side - end) / scale * ROOT_HALF).erfc() / 2 for end in (-1, 1))
+    z = torch.special.ndtri(torch.lerp(high, low, torch.rand_like(low)).clamp(max=1 - 1e-7))
+    log_prob = -0.5 * z.square() - ((high - low) * scale).log() - LOG_ROOT_TWO_PI
+    return torch.addcmul(loc, scale * side, z), log_prob
+
+
 def truncated() -> Contest:
     """A draw and its log-prob from each of 512 × 512 Normals, cut off at -1 and 1."""
     shape = 512, 512
@@ -52,16 +61,8 @@ def truncated() -> Contest:
     def ours(loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         return tr.TruncatedNormal(loc, scale, False, low=-1.0, high=1.0).rsample_and_log_prob()
 
-    def in_torch(loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-        """Mirrored, so that the interval is in the lower tail, where the CDF has its digits."""
-        side = loc.detach().sign()
-        low, high = (((loc * side - end) / scale * ROOT_HALF).erfc() / 2 for end in (-1, 1))
-        z = torch.special.ndtri(torch.lerp(high, low, torch.rand(shape)).clamp(max=1 - 1e-7))
-        log_prob = -0.5 * z.square() - ((high - low) * scale).log() - LOG_ROOT_TWO_PI
-        return torch.addcmul(loc, scale * side, z), log_prob
-
     def in_jax(key: Any, loc: Any, scale: Any) -> tuple[Any, Any]:
-        """The same. A step on `random.truncated_normal` was not finite for these inputs."""
+        """As in torch. A step on `random.truncated_normal` was not finite for these inputs."""
         from jax import numpy, random
         from jax.scipy.special import erfc, ndtri
 
@@ -71,7 +72,7 @@ def truncated() -> Contest:
         log_prob = -0.5 * z**2 - numpy.log((high - low) * scale) - LOG_ROOT_TWO_PI
         return loc + scale * side * z, log_prob
 
-    peers = standard_peers(in_torch, in_jax, inputs, upstream, draws_noise=True)
+    peers = standard_peers(torch_truncated, in_jax, inputs, upstream, draws_noise=True)
     limit = moving(inputs, upstream)
     return Contest(eager_step(ours, inputs, upstream), peers, limit, draws_noise=True)
 

@@ -13,7 +13,8 @@ import torch
 
 import torchreparam as tr
 from benchmarks import THREADS
-from benchmarks.cliffs.ops import OPS, make_inputs, make_steps
+from benchmarks.cliffs.op import make_inputs, make_steps
+from benchmarks.cliffs.ops import OPS
 from benchmarks.limits import in_fresh_process, peak_resident_bytes
 from benchmarks.report import describe_setup, format_setup, format_table
 from benchmarks.timing import burst
@@ -46,7 +47,7 @@ class Point:
 
 
 def cases(op: str, sizes: Sequence[int]) -> Iterator[tuple[int, str, str]]:
-    for size in sizes:
+    for size in (size for size in sizes if size <= OPS[op].largest):
         yield size, "float32", "contiguous"
         if size in (SMALL, LARGE):
             yield from ((size, dtype, "contiguous") for dtype in DTYPES[1:])
@@ -119,8 +120,9 @@ def main() -> None:
     ops = args.ops or list(OPS)
     sizes = [10**power for power in range(args.power + 1)]
     large = [size for size in sizes if size >= LARGE]
+    to_weigh = [op for op in ops if large and large[-1] <= OPS[op].largest]
     # First, since a child's peak memory starts from its parent's.
-    memory = {op: in_fresh_process(bytes_per_element, op, large) for op in ops if large}
+    memory = {op: in_fresh_process(bytes_per_element, op, large) for op in to_weigh}
     points = []
     for op in ops:
         print(f"timing {op}", file=sys.stderr)

@@ -1,36 +1,15 @@
 """The ops of the sweep: ours and torch's, over the same inputs."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch import distributions as td
 
 import torchreparam as tr
-from benchmarks import discrete, objectives
-from benchmarks.cliffs.layouts import LAYOUTS, SCALE_LAYOUTS
-from benchmarks.steps import Forward, eager_step
-from benchmarks.workload import Step
-
-
-class Op(NamedTuple):
-    """`inputs` has a letter for each: the layout's `f`irst or `s`econd, or a `p`ositive second."""
-
-    inputs: str
-    ours: Forward
-    torch: Forward
-
-    def layouts(self) -> list[str]:
-        if "p" in self.inputs:
-            return [*LAYOUTS, *SCALE_LAYOUTS]
-        paired = "s" in self.inputs
-        return [name for name, layout in LAYOUTS.items() if paired or layout.first is layout.second]
-
-
-def _of_both(inputs: str, forward: Callable[..., Any]) -> Op:
-    """An op that is written the same with our classes and with torch's."""
-    return Op(inputs, lambda *held: (forward(tr, *held),), lambda *held: (forward(td, *held),))
+from benchmarks import discrete, objectives, tokens
+from benchmarks.cliffs import families
+from benchmarks.cliffs.op import Op, of_both
 
 
 def _rsample(library: Any, loc: Tensor, scale: Tensor) -> Tensor:
@@ -79,38 +58,28 @@ def _counts(library: Any, logits: Tensor) -> Tensor:
     return multinomial.log_prob(multinomial.sample())
 
 
+def _our_nucleus(logits: Tensor) -> tuple[Tensor]:
+    policy = tr.Categorical(None, logits, False, temperature=0.8, top_p=0.9)
+    return (policy.sample_and_log_prob()[1],)
+
+
+def _torch_nucleus(logits: Tensor) -> tuple[Tensor]:
+    ranked, order = logits.reshape(-1, logits.shape[-1]).sort(descending=True)
+    _, log_prob = tokens.sorted_draw(ranked / 0.8, order, 0.9)
+    return (log_prob.view(logits.shape[:-1]),)
+
+
 OPS = {
-    "rsample": _of_both("fp", _rsample),
-    "log_prob": _of_both("ffp", _log_prob),
-    "event_log_prob": _of_both("ffp", _event_log_prob),
+    "rsample": of_both("fp", _rsample),
+    "log_prob": of_both("ffp", _log_prob, draws=False),
+    "event_log_prob": of_both("ffp", _event_log_prob, draws=False),
     "both": Op("fp", _our_both, _torch_both),
-    "kl": _of_both("fpfp", _kl),
+    "kl": of_both("fpfp", _kl, draws=False),
     "squashed": Op("fp", objectives.our_squashed, objectives.torch_squashed),
     "categorical": Op("f", discrete.our_step, discrete.torch_step),
-    "categorical_kl": _of_both("fs", _categorical_kl),
+    "categorical_kl": of_both("fs", _categorical_kl, draws=False),
     "permutation": Op("f", _our_permutation, _torch_permutation),
-    "counts": _of_both("f", _counts),
+    "counts": of_both("f", _counts),
+    "nucleus": Op("f", _our_nucleus, _torch_nucleus, largest=10**7),
+    **families.OPS,
 }
-
-
-def make_inputs(op: Op, size: int, dtype: torch.dtype, layout: str) -> list[Tensor]:
-    first, second = (LAYOUTS | SCALE_LAYOUTS)[layout]
-
-    def real(*extents: Any) -> Tensor:
-        return torch.randn(*extents).to(dtype)
-
-    def positive(*extents: Any) -> Tensor:
-        return torch.rand(*extents).add_(0.5).to(dtype)
-
-    kinds = {"f": (first, real), "s": (second, real), "p": (second, positive)}
-    return [make(fill, size).requires_grad_() for make, fill in map(kinds.__getitem__, op.inputs)]
-
-
-def make_steps(op: Op, inputs: list[Tensor]) -> dict[str, Step]:
-    """Ours and torch's, forward and backward."""
-    with torch.no_grad():
-        upstream = [torch.rand(output.shape).to(output.dtype) for output in op.ours(*inputs)]
-    return {
-        "ours": eager_step(op.ours, inputs, upstream),
-        "torch": eager_step(op.torch, inputs, upstream),
-    }

@@ -1,7 +1,8 @@
 """Variational inference: a Bayesian network, and a Gamma-Poisson factorisation."""
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import pairwise, starmap
 
 import torch
 from torch import Tensor
@@ -24,11 +25,11 @@ def bayesian_network(draws: Draws) -> Step:
     images, labels = torch.rand(128, WIDTHS[0]), torch.randint(WIDTHS[-1], (128,))
 
     def loss() -> Tensor:
-        weights, kls = zip(*map(draws, locs, rhos), strict=True)
+        *weights, kl = draws(*locs, *rhos)
         hidden = functional.linear(images, *weights[:2])
         for weight, bias in zip(weights[2::2], weights[3::2], strict=True):
             hidden = functional.linear(hidden.relu(), weight, bias)
-        return functional.cross_entropy(hidden, labels) + torch.stack(kls).sum() / EXAMPLES
+        return functional.cross_entropy(hidden, labels) + kl / EXAMPLES
 
     return training([*locs, *rhos], loss, 1e-3)
 
@@ -36,9 +37,18 @@ def bayesian_network(draws: Draws) -> Step:
 _OUR_NORMAL, _TORCH_NORMAL = tr.Normal(0.0, 1.0), td.Normal(0.0, 1.0)
 
 
-def _our_weights(loc: Tensor, rho: Tensor) -> Sequence[Tensor]:
-    q = tr.Normal(loc, tr.Softplus(rho), False)
-    return q.rsample(), tr.kl_divergence(q, _OUR_NORMAL).sum()
+def _pairs(raw: Sequence[Tensor]) -> Iterable[tuple[Tensor, Tensor]]:
+    return zip(raw[: len(raw) // 2], raw[len(raw) // 2 :], strict=True)
+
+
+def _our_weights(*raw: Tensor) -> Sequence[Tensor]:
+    q = tr.nn.Joint([tr.Normal(loc, tr.Softplus(rho), False) for loc, rho in _pairs(raw)])
+    return *q.rsample(), tr.kl_divergence(q, _OUR_NORMAL)
+
+
+def _one_by_one(draws: Draws, *raw: Tensor) -> Sequence[Tensor]:
+    weights, kls = zip(*starmap(draws, _pairs(raw)), strict=True)
+    return *weights, torch.stack(kls).sum()
 
 
 def _written_weights(loc: Tensor, rho: Tensor) -> Sequence[Tensor]:
@@ -91,6 +101,12 @@ def _careful_factors(raw: Tensor, log_rate: Tensor) -> Sequence[Tensor]:
 
 
 MODELS = [
-    Model(bayesian_network, _our_weights, _written_weights, _careful_weights, target=2.5),
+    Model(
+        bayesian_network,
+        _our_weights,
+        partial(_one_by_one, _written_weights),
+        partial(_one_by_one, _careful_weights),
+        target=2.5,
+    ),
     Model(gamma_poisson, _our_factors, _written_factors, _careful_factors, target=3),
 ]

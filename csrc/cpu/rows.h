@@ -13,6 +13,8 @@ uint32_t run(const RowGradient& job);
 uint32_t run(const RowCounts& job);
 uint32_t run(const RowSoftmax& job);
 void run(const SoftmaxGradient& job);
+// A vector of rows of this many stays in the second cache.
+inline constexpr int kMostComponents = 1024;
 void run(const MixtureRows& job);
 void run(const RowFilter& job);
 void run(const MaskPacking& job);

@@ -28,6 +28,8 @@ void run(const GammaDraws& draws);
 [[gnu::weak]] void run(const PairGradient& job);
 [[gnu::weak]] uint32_t run(const RowSoftmax& job);
 [[gnu::weak]] void run(const SoftmaxGradient& job);
+// A thread takes a whole row, so longer ones are left to torch.
+inline constexpr int kMostComponents = 64;
 [[gnu::weak]] void run(const MixtureRows& job);
 [[gnu::weak]] void run(const RowFilter& job);
 [[gnu::weak]] void run(const MaskPacking& job);

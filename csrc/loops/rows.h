@@ -179,9 +179,6 @@ struct PairGradient {
   SideGradient of_p, of_q;
 };
 
-// A CPU holds a vector of such rows on its stack. Longer ones go to plain torch.
-inline constexpr int kMostComponents = 64;
-
 // Dense rows in a working dtype. Forward has a `result`. Backward has `upstream`, and whichever of
 // the two gradients are wanted.
 struct MixtureRows {

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "math/formulas.h"
+#include "ops/arena.h"
 #include "ops/served.h"
 #include "ops/watch.h"
 
@@ -76,7 +77,7 @@ class Space {
   bool is_row_major() const { return std::is_sorted(order_.rbegin(), order_.rend()); }
 
   // A tensor in this order, whose dimensions stand for the shape's from `first_dim` on.
-  Tensor empty(IntArrayRef sizes, at::ScalarType dtype, int64_t first_dim) const {
+  Tensor empty(IntArrayRef sizes, at::ScalarType dtype, int64_t first_dim, Arena& arena) const {
     Shape strides(sizes.size());
     int64_t stride = 1;
     for (const int64_t dim : order_) {
@@ -85,10 +86,13 @@ class Space {
       strides[own] = stride;
       stride *= std::max<int64_t>(sizes[own], 1);
     }
-    return ops::empty_strided(sizes, strides, dtype);
+    return arena.empty_strided(sizes, strides, dtype);
   }
 
-  Tensor empty(at::ScalarType dtype) const { return empty(shape_, dtype, 0); }
+  Tensor empty(at::ScalarType dtype) const {
+    Arena none;
+    return empty(shape_, dtype, 0, none);
+  }
 
  private:
   Shape shape_;
@@ -99,6 +103,8 @@ class Space {
 // Maps that run as one call, and the tensors that they point into.
 class Launch {
  public:
+  Arena arena;  // for the outputs
+
   // The operands that follow belong to this map: first its inputs, then its outputs.
   void add_map(int pass, const Space& space, bool in_double, math::Options options = {}) {
     space_ = &space;

@@ -73,7 +73,7 @@ void bind_rows(py::module_& module) {
   bind(module, "counts_of_key", counts_of_key);
   bind(module, "counts_log_prob", counts_log_prob);
   bind(module, "mixture_log_prob", mixture_log_prob);
-  module.attr("most_components") = kMostComponents;
+  module.attr("most_components") = loops::kMostComponents;
   bind(module, "softmax", softmax);
   bind(module, "softmax_forward", softmax_forward);
   bind(module, "softmax_backward", softmax_backward);

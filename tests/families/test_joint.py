@@ -151,6 +151,25 @@ def test_normal_members_share_one_node_and_their_bits_ignore_threads():
     assert all(all(map(torch.equal, results[0], other)) for other in results[1:])
 
 
+def test_the_draws_and_gradients_of_many_small_members_are_each_their_own():
+    """They are cut from shared blocks, which nothing but their lifetime may show."""
+    joint = tr.nn.Joint([tr.nn.Normal(torch.randn(1 + n * n % 300), 1.0) for n in range(60)])
+    draws, log_prob = joint.rsample_and_log_prob()
+    (log_prob + sum(each.square().sum() for each in draws)).backward()
+    for member, draw in zip(joint, draws, strict=True):
+        torch.testing.assert_close(member.raw.loc.grad, 2 * draw.detach())
+    tensors = [each.detach() for each in draws] + [each.grad for each in joint.parameters()]
+    assert all(each.untyped_storage().nbytes() == each.nbytes for each in tensors)
+    for number, each in enumerate(tensors):
+        each.fill_(number)
+    tensors[0].resize_(5000).fill_(0)
+    kept = tensors[::7]
+    del draws, tensors, log_prob
+    joint.zero_grad()
+    joint.rsample()
+    assert all((each == 7 * number).all() for number, each in enumerate(kept))
+
+
 def test_a_half_precision_total_is_rounded_once():
     joint = tr.nn.Joint([tr.nn.Normal(torch.zeros(7), 1.3) for _ in range(300)]).bfloat16()
     assert joint.entropy() == copy.deepcopy(joint).double().entropy().bfloat16()

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import torchreparam as tr
 import torchreparam.distributions as ours
+from torchreparam._ops.engine.dispatch import kernels_for
 
 T = torch.tensor
 # Each takes a package of distributions and two real tensors of shape (*batch, components, 2).
@@ -63,14 +64,16 @@ def test_every_result_and_derivative_is_torchs(backend, kind, weights_batch, bat
     assert_close(results(ours), results(td))
 
 
-@pytest.mark.parametrize("count", [1, 2, 17, 64, 65])
+@pytest.mark.parametrize("count", [1, 2, 4, 7, 17, 21, 64, 65, 1024, 1025])
 @pytest.mark.parametrize("rows", [1, 16, 1003])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_any_number_of_rows_and_components_is_torchs(backend, count, rows, dtype):
     given, value = leaves((rows,), (rows,), count, dtype), torch.randn(rows, dtype=dtype)
     found = built(ours, "Normal", *given).log_prob(value)
     right = built(td, "Normal", *(each.double() for each in given)).log_prob(value.double())
-    assert ("MixtureLogProb" in found.grad_fn.name()) == (backend == "native" and count <= 64)
+    kernels = kernels_for(value, part="rows")
+    is_native = backend == "native" and count <= kernels.most_components
+    assert ("MixtureLogProb" in found.grad_fn.name()) == is_native
     close = dict.fromkeys(["rtol", "atol"], 50 * torch.finfo(dtype).eps)
     results = [(each, torch.autograd.grad(each, given, value)) for each in (found, right.to(dtype))]
     assert_close(*results, **close)

@@ -152,6 +152,27 @@ def test_the_log_prob_keeps_its_digits(probs, counts, dtype, digits):
     assert weights.grad.tolist() == pytest.approx(gradient, rel=digits, abs=total * 1e-15)
 
 
+@pytest.mark.parametrize("form", ["logits", "probs"])
+@pytest.mark.parametrize(("total", "lead"), [(100, 0), (100, 12), (10**6, 25), (10**6, 0)])
+def test_counts_that_are_mostly_zero_keep_their_digits(form, total, lead):
+    """With a `lead`, two classes have nearly all the mass, and the others' is what decides."""
+    logits = torch.randn(3, 1100)
+    logits[:, [5, 1099]] += lead
+    given = (logits if form == "logits" else logits.softmax(-1)).requires_grad_()
+    multinomial = tr.Multinomial(total, **{form: given})
+    counts = multinomial.sample()
+    found = multinomial.log_prob(counts)
+    (gradient,) = torch.autograd.grad(found.sum(), given)
+
+    wide = given.detach().double().requires_grad_()
+    logs = wide.log_softmax(-1) if form == "logits" else (wide / wide.sum(-1, keepdim=True)).log()
+    seen = counts.double()
+    right = (seen * logs - (seen + 1).lgamma()).sum(-1) + math.lgamma(total + 1)
+    torch.testing.assert_close(found.double(), right, rtol=1e-6, atol=0)
+    (slope,) = torch.autograd.grad(right.sum(), wide)
+    torch.testing.assert_close(gradient.double(), slope, rtol=4e-6, atol=1e-6 * slope.abs().max())
+
+
 def test_rounded_counts_pass_validation_and_too_many_do_not():
     dist = tr.Multinomial(10**9 + 1, torch.rand(7))
     assert dist.log_prob(dist.sample((200,))).isfinite().all()

@@ -11,7 +11,8 @@ import torch
 
 from benchmarks import chart
 from benchmarks.cliffs import cli
-from benchmarks.cliffs.ops import OPS, make_inputs, make_steps
+from benchmarks.cliffs.op import make_inputs, make_steps
+from benchmarks.cliffs.ops import OPS
 
 ROOT = Path(__file__).parents[2]
 
@@ -23,7 +24,7 @@ def test_both_sides_of_an_op_compute_the_same_in_every_layout(name):
         assert 900 <= inputs[0].numel() <= 1000
         ours, theirs = (step() for step in make_steps(OPS[name], inputs).values())
         assert [each.shape for each in ours] == [each.shape for each in theirs]
-        if name.endswith(("log_prob", "kl")):  # the others draw, each from a stream of its own
+        if not OPS[name].draws:  # each side has a stream of its own
             torch.testing.assert_close(ours, theirs)
 
 

@@ -193,7 +193,13 @@ void run_counts(const Rows& rows) {
   require_no_fault(cpu::find_log_probs(job, log_prob.data<double>()));
   require_no_fault(cpu::find_gradient(job, upstream.data<double>(), gradient.data()));
   counts.show("draw", "counts");
-  log_prob.show("sum", "log-prob of counts");
+  Array rounded(working(rows.dtype), rows.count);  // which is as many digits as it has
+  if (rounded.dtype == log_prob.dtype) {
+    std::copy_n(log_prob.data<double>(), rows.count, rounded.data<double>());
+  } else {
+    std::copy_n(log_prob.data<double>(), rows.count, rounded.data<float>());
+  }
+  rounded.show("sum", "log-prob of counts");
   gradient.show("sum", "gradient of counts");
 }
 

@@ -125,3 +125,11 @@ def as_shape(name: str, shape: Sequence[int]) -> torch.Size:
         if extent < 0:
             raise RuntimeError(f"{name} must not be negative, but got {tuple(size)}")
     return size
+
+
+def after_sample(sample_shape: Sequence[int], shape: torch.Size) -> torch.Size:
+    """That of a draw. A sum of shapes is slow enough to show in a small one."""
+    if sample_shape is EMPTY:
+        return shape
+    size = as_shape("sample_shape", sample_shape)
+    return size + shape if shape else size

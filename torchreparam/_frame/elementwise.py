@@ -10,7 +10,7 @@ from torchreparam._frame import own_draws
 from torchreparam._frame.arguments import (
     EMPTY,
     FLOATS,
-    as_shape,
+    after_sample,
     as_tensors,
     broadcastable,
     check_same_device,
@@ -108,9 +108,7 @@ class Elementwise(Sampling, Parameters):
         tensors, forms = self._held()
         if is_constant:
             self._check_for_sample(tensors, forms)
-        shape, own = as_shape("sample_shape", sample_shape), self._shape()
-        if own:
-            shape += own
+        shape = after_sample(sample_shape, self._shape())
         dtype = tensors[0].dtype
         for each in tensors:
             if each.dtype != dtype or dtype not in FLOATS:
@@ -121,8 +119,8 @@ class Elementwise(Sampling, Parameters):
     @classmethod
     def _check_for_sample(cls, tensors: Sequence[Tensor], forms: Forms, member: Any = None) -> None:
         """As torch's `sample` does, with validation off too."""
-        for at, (name, domain) in enumerate(cls._ops.parameters.items()):
-            if domain.is_positive and forms[at] is None:
+        for at, name in cls._ops.positives:
+            if forms[at] is None:
                 message = f"sample expects all of {name} to be >= 0.0"
                 if member is not None:
                     message = f"member {member!r} has a negative {name}"

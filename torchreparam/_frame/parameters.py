@@ -140,16 +140,20 @@ class Parameters(Family):
         shape, is_tracing = given[0].shape, torch.jit.is_tracing()
         for each in given:
             own = each.shape
-            if (own and own != shape) or is_tracing or not each.is_cpu:
+            if (
+                is_tracing
+                or not each.is_cpu
+                or (own != shape and own and own != shape[-len(own) :])
+            ):
                 named = dict(zip(self._labels(forms), given, strict=True))
                 check_same_device(**named)
                 shape = common_shape(**{name: tensor.shape for name, tensor in named.items()})
                 break
         if may_copy and not (torch.is_grad_enabled() or is_tracing):
-            given = [
-                held_still(each, _is_raw(form), each.shape != shape)
-                for each, form in zip(given, forms, strict=True)
-            ]
+            given = [*given]
+            for at, each in enumerate(given):
+                if forms[at] is not None or each.requires_grad:
+                    given[at] = held_still(each, _is_raw(forms[at]), each.shape != shape)
         self._hold(given, forms, shape, validate_args)
         self._start(shape, EMPTY, validate_args)
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torchreparam._frame import pickling
 from torchreparam._frame.arguments import (
     EMPTY,
+    after_sample,
     as_rows,
-    as_shape,
     check_same_device,
     common_shape,
     moved,
@@ -75,7 +75,8 @@ class Categorical(
         dtype: torch.dtype | None = None,
     ) -> None:
         rows = given_rows("probs", probs, logits)
-        rows = Rows(held_rows(rows.tensor), rows.is_logits)
+        held = held_rows(rows.tensor)
+        rows = rows if held is rows.tensor else Rows(held, rows.is_logits)
         self._hold(rows, public=False)
         self._batch_shape, self._event_shape = rows.tensor.shape[:-1], EMPTY
         is_masked = mask is not None or among is not None
@@ -235,7 +236,7 @@ class Categorical(
     def _draw(
         self, request: int, sample_shape: Sequence[int], generator: torch.Generator | None
     ) -> Sequence[Tensor]:
-        shape = as_shape("sample_shape", sample_shape) + self._batch_shape
+        shape = after_sample(sample_shape, self._batch_shape)
         if request:
             self._bypass(uses_probs=False)
         return ops.draw(rows_for(self._held(), shape), request, shape, generator)
@@ -339,7 +340,7 @@ def given_rows(name: str, weights: Tensor | None, logits: Tensor | None) -> Rows
 def rows_for(rows: Rows, shape: torch.Size) -> Rows:
     """The rows, broadcast no further than it takes for their batch shape to end `shape`."""
     batch = rows.tensor.shape[:-1]
-    tail = shape[len(shape) - len(batch) :]
+    tail = shape if len(shape) == len(batch) else shape[len(shape) - len(batch) :]
     return rows if tail == batch else rows.over(rows.tensor.expand(*tail, -1))
 
 

@@ -23,9 +23,6 @@ from torchreparam._ops.engine.noise import leader
 from torchreparam.distributions._independent import unwrapped
 from torchreparam.nn._members import Kind, Parts, as_distribution, bare, naming, shape_of
 
-#: A member's part in a total: the op that will make it, the member's kind, and what the op takes.
-Pending = tuple[Op, Kind, Sequence[Tensor], Call]
-
 
 def drawn(members: Mapping[Any, Any], asked: DrawRequest) -> tuple[dict[Any, Tensor], Any]:
     """The values by key, and their total log-prob or else None."""
@@ -69,9 +66,8 @@ def drawn(members: Mapping[Any, Any], asked: DrawRequest) -> tuple[dict[Any, Ten
 
 
 def log_prob(members: Mapping[Any, Any], values: Any) -> Tensor:
-    pending: list[Pending] = []
+    total, sample_shape = _Total(), None
     unchecked: dict[int, dict[Any, Tensor]] = {}  # by what validation asks, then by key
-    terms, sample_shape = [], None
     for key, member in members.items():
         value, is_parts = values[key], type(member) is tuple
         shape = member[3] if is_parts else shape_of(member)
@@ -84,13 +80,14 @@ def log_prob(members: Mapping[Any, Any], values: Any) -> Tensor:
                 f"value of member {key!r} must have shape {(*sample_shape, *shape)}, the "
                 f"sample shape then the member's own, but has {tuple(value.shape)}"
             )
-        remembers = is_parts and getattr(member[4], "_maker", None) is not None
-        if not is_parts or value.dtype != member[0][1] or (remembers and may_be_draw(value)):
+        built = member[4] if is_parts else None
+        is_own = built is not None and getattr(built, "_maker", None) is not None
+        if not is_parts or value.dtype != member[0][1] or (is_own and may_be_draw(value)):
             member = as_distribution(member)
             found = naming(key, advising, member, "log_prob", member.log_prob, value)
-            terms.append(sum_events(found, found.dim() - len(sample_shape)))
+            total.terms.append(sum_events(found, found.dim() - len(sample_shape)))
             continue
-        kind, tensors, forms, _, built = member
+        kind, tensors, forms, _, _ = member
         ops = kind[0]._ops
         if built is not None and (
             kind[0]._to_score is not Elementwise._to_score
@@ -99,29 +96,27 @@ def log_prob(members: Mapping[Any, Any], values: Any) -> Tensor:
             value, *tensors = naming(key, built._to_score, value)[0]
         elif built is not None and built._validate_args:
             unchecked.setdefault(ops.value.check, {})[key] = value
-        pending.append((ops.log_prob, kind, (value, *tensors), ((None, *forms), (), len(shape))))
+        total.add(ops.log_prob, kind, (value, *tensors), ((None, *forms), (), len(shape)))
     for check, by_key in unchecked.items():
         _validate(check, by_key)
-    return _total(pending, terms)
+    return total.run()
 
 
 def entropy(members: Mapping[Any, Any]) -> Tensor:
-    pending: list[Pending] = []
-    terms = []
+    total = _Total()
     for key, member in members.items():
         if type(member) is tuple and member[0][0]._ops.entropy is not None:
             kind, tensors, forms, shape, _ = member
             tensors, forms = kind[0]._ops.for_entropy(tensors, forms)
-            pending.append((kind[0]._ops.entropy, kind, tensors, (forms, shape, len(shape))))
+            total.add(kind[0]._ops.entropy, kind, tensors, (forms, shape, len(shape)))
         else:
             member = as_distribution(member)
-            terms.append(naming(key, advising, member, "entropy", member.entropy).sum())
-    return _total(pending, terms)
+            total.terms.append(naming(key, advising, member, "entropy", member.entropy).sum())
+    return total.run()
 
 
 def kl(members: Mapping[Any, Any], priors: Any) -> Tensor:
-    pending: list[Pending] = []
-    terms = []
+    total = _Total()
     for key, p in members.items():
         q = priors[key]
         shape, q_shape = shape_of(p), shape_of(q)
@@ -132,22 +127,32 @@ def kl(members: Mapping[Any, Any], priors: Any) -> Tensor:
             )
         if type(p) is tuple and type(q) is tuple and p[0][:2] == q[0][:2] and p[0][0]._ops.kl:
             op, arguments, forms = naming(key, kl_call, p[0][0], p[1:3], q[1:3])
-            pending.append((op, p[0], arguments, (forms, shape, len(shape))))
+            total.add(op, p[0], arguments, (forms, shape, len(shape)))
         else:
             pair = bare(as_distribution(p)), bare(as_distribution(q))
-            terms.append(naming(key, summed_kl, *pair))
-    return _total(pending, terms)
+            total.terms.append(naming(key, summed_kl, *pair))
+    return total.run()
 
 
-def _total(pending: Sequence[Pending], terms: list[Tensor]) -> Tensor:
-    """The parts that share an op, a dtype and a device come from one call."""
-    batches: dict[Any, tuple[Op, list[Tensor], list[Call]]] = {}
-    for op, (_, dtype, place), arguments, call in pending:
-        _, flat, calls = batches.setdefault((dtype, place, op.name), (op, [], []))
+class _Total:
+    """A sum over members. The parts that share an op, a dtype and a device come from one call."""
+
+    def __init__(self) -> None:
+        self.terms: list[Tensor] = []
+        self._batches: dict[Any, tuple[Op, list[Tensor], list[Call]]] = {}
+
+    def add(self, op: Op, kind: Kind, arguments: Sequence[Tensor], call: Call) -> None:
+        key = kind[1], kind[2], op.name
+        if key not in self._batches:
+            self._batches[key] = op, [], []
+        _, flat, calls = self._batches[key]
         flat += arguments
         calls.append(call)
-    totals = [op.over(flat, calls, key[0])[0] for key, (op, flat, calls) in batches.items()]
-    return _add_up(totals + terms)
+
+    def run(self) -> Tensor:
+        batches = self._batches.items()
+        totals = [op.over(flat, calls, key[0])[0] for key, (op, flat, calls) in batches]
+        return _add_up(totals + self.terms)
 
 
 def _add_up(terms: Sequence[Tensor]) -> Tensor:

@@ -1,9 +1,11 @@
-// top_k, top_p and min_p, with no sort.
+// top_k, top_p and min_p, with no sort of a long row.
 //
 // A cutoff is found in rounds. Each takes seven of the candidates for pivots, adds up what lies
 // above every pivot in one pass, and goes on with the candidates between the two pivots where the
-// sum reaches what is needed. That leaves about an eighth, until only equal logits are left. For
-// top_p of a long row, a histogram takes the place of the first rounds.
+// sum reaches what is needed. That leaves about an eighth, until only a few or equal ones are left.
+// For top_p of a long row, a histogram takes the place of the first rounds.
+#include <numeric>
+
 #include "cpu/rows/histogram.h"
 
 namespace torchreparam::cpu {
@@ -14,6 +16,7 @@ using math::kWordClasses;
 using math::splat;
 
 constexpr int kBuckets = 8;
+constexpr int kFew = 16;  // candidates that are sorted, since a round would take longer
 
 // The next lower number. Where the processor takes subnormals for 0, the next that it tells apart.
 template <class T>
@@ -131,6 +134,7 @@ class Filter {
   template <bool kByMass, class Needed>
   Cutoff search(Source source, Needed needed_of) {
     for (double needed = -1;; source = listed()) {
+      if (source.row.classes() <= kFew) return among_few<kByMass>(source.row, needed, needed_of);
       T pivots[kBuckets];
       double sums[kBuckets];
       choose(source.row, pivots);
@@ -148,6 +152,31 @@ class Filter {
       gather(source, low, high, spare_);
       candidates_.swap(spare_);
     }
+  }
+
+  // The end of a search. `needed` is negative until a round has set it.
+  template <bool kByMass, class Needed>
+  Cutoff among_few(const Logits& row, double needed, Needed needed_of) const {
+    T sorted[kFew];
+    double weights[kFew];
+    const int count = row.classes();
+    std::fill_n(sorted, kFew, -kInfinity<T>);
+    for (int i = 0; i < count; ++i) sorted[i] = row[i];
+    std::sort(sorted, sorted + count, std::greater());
+    for (int i = 0; i < count; i += kLanes<Doubles>) {
+      const Doubles entry = load_wide(sorted + i);
+      store(weights + i,
+            kByMass ? math::Logits::weight(entry, splat<Doubles>(largest_), splat<Doubles>(scale_))
+                    : math::select(entry > -kInfinity<double>, splat<Doubles>(1), 0));
+    }
+    const double all = std::accumulate(weights, weights + count, 0.0);
+    needed = std::min(needed < 0 ? needed_of(all) : needed, all);
+    int first_tie = 0;
+    double above = 0, sum = weights[0];
+    for (int i = 1; i < count && sum < needed; sum += weights[i++]) {
+      if (sorted[i] != sorted[first_tie]) first_tie = i, above = sum;
+    }
+    return Cutoff::reaching(sorted[first_tie], weights[first_tie], needed - above);
   }
 
   // They fall to -inf. One that repeats is moved just below itself, which sets its ties apart. So

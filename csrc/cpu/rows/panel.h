@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/rows/row.h"
+#include "cpu/rows/turn.h"
 
 namespace torchreparam::cpu {
 
@@ -22,39 +23,43 @@ struct Panel {
   Panel(const Rows& all, int64_t first, const T* tile, int rows, bool with_moment, Faults& faults)
       : has_options(Form::kIsLogits && all.options.are_given()) {
     const int classes = all.classes();
-    const T* starts[kRows];
-    for (int lane = 0; lane < kRows; ++lane)
-      starts[lane] = tile + std::min(lane, rows - 1) * classes;
+    turn(tile, rows, classes, entries);
     V high = math::splat<V>(Form::template kLeastReference<T>), low{}, sum{};
     for (int k = 0; k < classes; ++k) {
-      const V entry = entries[k] = column(starts, k, std::make_index_sequence<kRows>());
-      high = math::larger(entry, high);
-      if (!Form::kIsLogits) low = math::smaller(entry, low);
+      high = math::larger(entries[k], high);
+      if (!Form::kIsLogits) low = math::smaller(entries[k], low);
     }
     if (math::any(low < 0)) faults |= kNegativeWeight;
     if (has_options) {
       apply(all.options, first, rows, classes);
       high = V{};
     }
-    for (int k = 0; k < classes; ++k) {
-      const V weight = Form::weight(entries[k], high);
-      store(weights[k], weight);
-      if (with_moment) sum = math::fma(weight, Form::bounded_log_weight(entries[k], high), sum);
+    // Four at a time, which hides their latency. Those past the last class repeat it.
+    using math::twin;
+    const auto highs = twin(twin(high, high), twin(high, high));
+    for (int k = 0; k < classes; k += 4) {
+      const auto at = [&](int next) { return entries[std::min(k + next, classes - 1)]; };
+      const auto [front, back] = Form::weight(twin(twin(at(0), at(1)), twin(at(2), at(3))), highs);
+      store(weights[k], front.a), store(weights[k + 1], front.b);
+      store(weights[k + 2], back.a), store(weights[k + 3], back.b);
+    }
+    for (int k = 0; with_moment && k < classes; ++k) {
+      sum = math::fma(load<V>(weights[k]), Form::bounded_log_weight(entries[k], high), sum);
     }
     store(reference, high);
     store(moment, sum);
-    for (int lane = 0; lane < kRows; lane += kWide) {
-      Doubles running{};
-      for (int k = 0; k < classes; ++k)
-        store(sums[k] + lane, running += load_wide(weights[k] + lane));
-      store(total + lane, running);
-      if (math::any(!(running > 0))) faults |= kNoMass;
+    Doubles running[kRows / kWide] = {};
+    for (int k = 0; k < classes; ++k) {
+      TR_UNROLL
+      for (int lane = 0; lane < kRows; lane += kWide) {
+        store(sums[k] + lane, running[lane / kWide] += load_wide(weights[k] + lane));
+      }
     }
-  }
-
-  template <size_t... kLane>
-  static TR_INLINE V column(const T* const* starts, int k, std::index_sequence<kLane...>) {
-    return V{starts[kLane][k]...};
+    for (int lane = 0; lane < kRows; lane += kWide) {
+      const Doubles all = load<Doubles>(sums[classes - 1] + lane);
+      store(total + lane, all);
+      if (math::any(!(all > 0))) faults |= kNoMass;
+    }
   }
 
   void take_logs() {
@@ -77,11 +82,15 @@ struct Panel {
     }
   }
 
-  // Writes the gradient of the given entries of class k, from that of `entries`, to a whole panel.
-  TR_INLINE void put_gradient(int k, V gradient, int classes, T* to) const {
-    if (has_options) gradient = math::select(keeps(k), gradient * scale, 0);
-    TR_UNROLL
-    for (int lane = 0; lane < kRows; ++lane) to[lane * classes + k] = gradient[lane];
+  // Writes the gradient of the given entries to a whole panel. of_class(k) is that of `entries[k]`.
+  template <class OfClass>
+  TR_INLINE void put_gradient(int classes, T* to, OfClass of_class) const {
+    V found[kShortClasses];
+    for (int k = 0; k < classes; ++k) {
+      found[k] = of_class(k);
+      if (has_options) found[k] = math::select(keeps(k), found[k] * scale, 0);
+    }
+    turn_back(found, kRows, classes, to);
   }
 
   V entries[kShortClasses];

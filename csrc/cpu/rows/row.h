@@ -2,6 +2,8 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
+#include <utility>
 #include <vector>
 
 #include "cpu/pace.h"
@@ -68,18 +70,39 @@ void write_dense(const T* from, void* data, DType dtype, int64_t first, int64_t 
   }
 }
 
-// Joins the lanes by halves, which is a shorter chain than lane by lane.
-template <class V, class Join>
-TR_INLINE auto fold_lanes(V x, Join join) {
-  using T = std::decay_t<decltype(x[0])>;
-  if constexpr (sizeof(V) == 2 * sizeof(T)) {
-    return join(T(x[0]), T(x[1]));
+// A std::vector of these keeps the alignment that one of bare vectors would lose.
+template <class T>
+struct Aligned {
+  Vector<T> lanes;
+};
+
+// Joins the lanes by halves, which is a shorter chain than lane by lane. It takes no address, which
+// would make GCC keep the caller's running sum in memory.
+template <size_t kHalf, class V, class Join, size_t... kLane>
+TR_INLINE math::Real<V> fold_lanes(V x, Join join, std::index_sequence<kLane...> lanes) {
+  if constexpr (kHalf == 0) {
+    return x[0];
   } else {
-    using Half = Vector<T, sizeof(V) / sizeof(T) / 2>;
-    const Half low = load<Half>(&x),
-               high = load<Half>(reinterpret_cast<const char*>(&x) + sizeof(Half));
-    return fold_lanes(join(low, high), join);
+    return fold_lanes<kHalf / 2>(join(x, math::shuffle<(kLane ^ kHalf)...>(x, x)), join, lanes);
   }
+}
+
+template <class V, class Join>
+TR_INLINE math::Real<V> fold_lanes(V x, Join join) {
+  return fold_lanes<kLanes<V> / 2>(x, join, std::make_index_sequence<kLanes<V>>());
+}
+
+template <class V>
+TR_INLINE math::Real<V> sum_of_lanes(V x) {
+  return fold_lanes(x, std::plus<>());
+}
+
+// Doubles whose sum is that of the lanes.
+TR_INLINE Doubles widened(Doubles x) { return x; }
+TR_INLINE Doubles widened(math::Floats x) {
+  float lanes[kPad];
+  store(lanes, x + 0);  // a value of its own, for the same reason
+  return load_wide(lanes) + load_wide(lanes + kPad / 2);
 }
 
 // No lane is NaN.
@@ -183,6 +206,35 @@ class Row {
     return whole;
   }
 
+  // Calls visit(offset, entry, weight) on each vector of a tile, in order. The weights are found
+  // four vectors at a time, which hides their latency, and meanwhile a later tile is fetched.
+  template <class Visit>
+  TR_INLINE void for_each_weight(int64_t tile, const T* entries, V reference, V scale,
+                                 Visit visit) const {
+    using math::twin;
+    const int count = round_up(size(tile), kPad), width = size_of(dtype_);
+    // It may lie past the tensor, which a prefetch does not mind.
+    const uintptr_t ahead = uintptr_t(data_) + (stride_ == 1 ? (tile + 2) * kTile * width : 0);
+    const auto four = [](V x) { return twin(twin(x, x), twin(x, x)); };
+    int i = 0;
+    for (; i + 4 * kStep <= count; i += 4 * kStep) {
+      TR_UNROLL
+      for (int line = 0; line < 4 * kStep; line += 64 / sizeof(T)) {
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead + (i + line) * width));
+      }
+      const auto at = [&](int vector) { return load<V>(entries + i + vector * kStep); };
+      const auto entry = twin(twin(at(0), at(1)), twin(at(2), at(3)));
+      const auto weight = Form::weight(entry, four(reference), four(scale));
+      visit(i, entry.a.a, weight.a.a);
+      visit(i + kStep, entry.a.b, weight.a.b);
+      visit(i + 2 * kStep, entry.b.a, weight.b.a);
+      visit(i + 3 * kStep, entry.b.b, weight.b.b);
+    }
+    for (; i < count; i += kStep) {
+      visit(i, load<V>(entries + i), Form::weight(load<V>(entries + i), reference, scale));
+    }
+  }
+
   // Writes one tile of the row's gradient, at `first` of the dense `job.gradient`.
   void write_gradient(const RowGradient& job, int64_t first, int64_t tile,
                       const math::RowTerms<V>& shared_terms, const T* hits) const {
@@ -197,11 +249,24 @@ class Row {
     const T* entries = read(tile, buffer);
     const bool direct = dtype_ == kDType<T> && count % kPad == 0;
     T* to = direct ? reinterpret_cast<T*>(target) : result;
-    for_each_weight(tile, entries, terms.reference, terms.scale,
-                    [&](int i, V entry, V weight) __attribute__((always_inline)) {
-                      store(to + i,
-                            Form::gradient(entry, weight, hits ? load<V>(hits + i) : V{}, terms));
-                    });
+    const int width = size_of(dtype_);
+    const uintptr_t next = uintptr_t(target) + kTile * width;
+    const auto write = [&](auto gradient) __attribute__((always_inline)) {
+      for_each_weight(tile, entries, terms.reference, terms.scale,
+                      [&](int i, V entry, V weight) __attribute__((always_inline)) {
+                        __builtin_prefetch(reinterpret_cast<void*>(next + i * width), 1);
+                        store(to + i, gradient(i, entry, weight));
+                      });
+    };
+    if (Form::kIsLogits && !hits && terms.of_entropy[0] == 0) {  // most of a cross-entropy
+      write([&](int, V, V weight) __attribute__((always_inline)) {
+        return math::fma(weight * terms.inverse_total, -terms.of_log_probs, 0);
+      });
+    } else {
+      write([&](int i, V entry, V weight) __attribute__((always_inline)) {
+        return Form::gradient(entry, weight, hits ? load<V>(hits + i) : V{}, terms);
+      });
+    }
     finish_gradient(tile, to);
     if (!direct) write_dense(result, target, dtype_, 0, count);
   }
@@ -233,33 +298,6 @@ class Row {
     return entries;
   }
 
-  // Calls visit(offset, entry, weight) on each vector of a tile, in order. The weights are found
-  // four vectors at a time, which hides their latency, and meanwhile the next tile is fetched.
-  template <class Visit>
-  TR_INLINE void for_each_weight(int64_t tile, const T* entries, V reference, V scale,
-                                 Visit visit) const {
-    using math::twin;
-    const int count = round_up(size(tile), kPad), width = size_of(dtype_);
-    const bool is_next = stride_ == 1 && tile + 2 < tiles();
-    const char* ahead = advance(data_, is_next ? (tile + 1) * kTile : 0, dtype_);
-    const auto four = [](V x) { return twin(twin(x, x), twin(x, x)); };
-    int i = 0;
-    for (; i + 4 * kStep <= count; i += 4 * kStep) {
-      __builtin_prefetch(ahead + i * width);
-      __builtin_prefetch(ahead + (i + 2 * kStep) * width);
-      const auto at = [&](int vector) { return load<V>(entries + i + vector * kStep); };
-      const auto entry = twin(twin(at(0), at(1)), twin(at(2), at(3)));
-      const auto weight = Form::weight(entry, four(reference), four(scale));
-      visit(i, entry.a.a, weight.a.a);
-      visit(i + kStep, entry.a.b, weight.a.b);
-      visit(i + 2 * kStep, entry.b.a, weight.b.a);
-      visit(i + 3 * kStep, entry.b.b, weight.b.b);
-    }
-    for (; i < count; i += kStep) {
-      visit(i, load<V>(entries + i), Form::weight(load<V>(entries + i), reference, scale));
-    }
-  }
-
   Mass weigh_tile(int64_t tile, bool with_moment, Faults& faults) const {
     if (keeps_none_of(tile)) {
       pace();
@@ -281,23 +319,18 @@ class Row {
 
     // The weights of exactly 1 are counted apart, so that they can't swamp the small ones.
     const V reference = math::splat<V>(largest), scale = math::splat<V>(scale_);
-    V small{}, moment{};
-    decltype(small < 0) minus_ones{};
+    V small{}, ones{}, moment{};
     for_each_weight(tile, entries, reference, scale,
                     [&](int, V entry, V weight) __attribute__((always_inline)) {
                       const auto is_one = weight == 1;
-                      minus_ones += is_one;
-                      small += V(math::to_bits(weight) & ~math::Bits<V>(is_one));
+                      ones = is_one ? ones + weight : ones;
+                      small = is_one ? small : small + weight;
                       if (with_moment)
                         moment = math::fma(
                             weight, Form::bounded_log_weight(entry, reference, scale), moment);
                     });
-    Mass mass{largest, 0, 0};
-    for (int lane = 0; lane < kStep; ++lane) {
-      mass.total += double(small[lane]) - minus_ones[lane];
-      mass.moment += moment[lane];
-    }
-    return mass;
+    return {largest, sum_of_lanes(widened(small) + widened(ones)),
+            with_moment ? sum_of_lanes(widened(moment)) : 0};
   }
 
   void* data_;

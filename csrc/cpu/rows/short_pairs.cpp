@@ -39,14 +39,13 @@ struct PanelPair {
 
   // Each of `to_p` and `to_q` is null, or has room for a whole panel.
   void differentiate(V upstream, int classes, T* to_p, T* to_q) const {
-    for (int k = 0; to_p && k < classes; ++k) {
-      p.put_gradient(k, pair.gradient_of_p(prob(k), ratios[k], kl, upstream), classes, to_p);
-    }
-    for (int k = 0; to_q && k < classes; ++k) {
+    const auto of_p = [&](int k) { return pair.gradient_of_p(prob(k), ratios[k], kl, upstream); };
+    const auto of_q = [&](int k) {
       const V weight = load<V>(q.weights[k]);
-      q.put_gradient(k, pair.gradient_of_q(prob(k), q.entries[k], weight, kl, unfloored, upstream),
-                     classes, to_q);
-    }
+      return pair.gradient_of_q(prob(k), q.entries[k], weight, kl, unfloored, upstream);
+    };
+    if (to_p) p.put_gradient(classes, to_p, of_p);
+    if (to_q) q.put_gradient(classes, to_q, of_q);
   }
 
   Panel<T, P> p;

@@ -89,11 +89,9 @@ void differentiate_panel(const RowGradient& job, int64_t first, int rows, const 
   const math::RowTerms<V> terms{
       load<V>(panel.reference), load<V>(inverse),    load<V>(log), load<V>(entropy),
       load<V>(of_log_probs),    load<V>(of_entropy), used};
-  for (int k = 0; k < classes; ++k) {
-    const V gradient =
-        Form::gradient(panel.entries[k], load<V>(panel.weights[k]), load<V>(hits[k]), terms);
-    panel.put_gradient(k, gradient, classes, to);
-  }
+  panel.put_gradient(classes, to, [&](int k) {
+    return Form::gradient(panel.entries[k], load<V>(panel.weights[k]), load<V>(hits[k]), terms);
+  });
 }
 
 }  // namespace

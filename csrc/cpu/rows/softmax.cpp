@@ -24,10 +24,7 @@ void for_each_band(const Rows& rows, const Body& body) {
   const int64_t vectors = (divide_up(per_band * classes, kTile) + 1) * kTile / kLanes<Vector<T>>;
   const int64_t grain = divide_up(kRowGrain, per_band * classes);
   share(divide_up(rows.count, per_band), grain, [&](int64_t begin, int64_t end) {
-    struct Aligned {
-      Vector<T> lanes;
-    };
-    std::vector<Aligned> memory(kBuffers * vectors);
+    std::vector<Aligned<T>> memory(kBuffers * vectors);
     T* buffers[kBuffers];
     for (int i = 0; i < kBuffers; ++i) buffers[i] = reinterpret_cast<T*>(&memory[i * vectors]);
     for (int64_t first = begin * per_band; first < end * per_band; first += per_band) {
@@ -105,11 +102,6 @@ TR_INLINE void along(int64_t begin, int64_t end, Body body) {
   });
 }
 
-template <class V>
-TR_INLINE auto sum_of_lanes(V x) {
-  return fold_lanes(x, std::plus<>());
-}
-
 // The sums of what body(offset, read) returns: in T within a tile, and in double over the tiles.
 template <class T, int kSums, class Body>
 TR_INLINE std::array<double, kSums> sum_along(int64_t classes, Body body) {
@@ -128,6 +120,20 @@ TR_INLINE std::array<double, kSums> sum_along(int64_t classes, Body body) {
   return sums;
 }
 
+// Two vectors in place, which hides some of the formula's latency.
+template <class T, class Formula>
+TR_INLINE void change_two(T* at, Formula formula) {
+  using V = Vector<T>;
+  const auto [a, b] = formula(math::twin(load<V>(at), load<V>(at + kLanes<V>)));
+  store(at, a), store(at + kLanes<V>, b);
+}
+
+// Asks for what lies a band past this place. It may be past the tensor, which does no harm.
+template <class T>
+TR_INLINE void fetch_ahead(const T* place) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(place) + kBand * sizeof(T)));
+}
+
 // Elements [first, first + count) of the key's Gumbel noise, somewhere in the buffer.
 template <class T>
 const T* gumbel_band(const math::Key& key, int64_t first, int64_t count, T* buffer,
@@ -139,12 +145,17 @@ const T* gumbel_band(const math::Key& key, int64_t first, int64_t count, T* buff
     const int size = std::min<int64_t>(kTile, all - done);
     T* const tile = buffer + done;
     noise_tile(math::Noise::kSignedUniform, key, first - skipped + done, size, tile);
+    // A loop for each logarithm, since the CPU can overlap the iterations of short ones.
     for (int i = 0; i < size; i += 2 * kStep) {
       upcoming.fetch<std::max<int>(2 * sizeof(V) / 64, 1)>((done + i) * sizeof(T) / 64);
-      const auto pair =
-          math::gumbel_of_signed(math::twin(load<V>(tile + i), load<V>(tile + i + kStep)));
-      store(tile + i, pair.a);
-      store(tile + i + kStep, pair.b);
+      change_two(tile + i, [](auto two) __attribute__((always_inline)) {
+        return math::exponential_of_signed(two);
+      });
+    }
+    for (int i = 0; i < size; i += 2 * kStep) {
+      change_two(tile + i, [](auto two) __attribute__((always_inline)) {
+        return math::gumbel_of_exponential(two);
+      });
     }
   }
   return buffer + skipped;
@@ -162,7 +173,11 @@ TR_INLINE T find_scores(const T* logits, const T* noise, int64_t classes, T* sco
   const T largest = largest_lane(high);
   along<T>(0, classes, [&](int64_t i, auto read) {
     V score = read(logits, kMasked) - largest;
-    if (noise) score += read(noise, 0);
+    if (noise) {
+      score += read(noise, 0);
+    } else {
+      fetch_ahead(logits + i);
+    }
     store(scores + i, score);
     top = math::larger(score, top);
   });
@@ -180,52 +195,83 @@ void write_one_hot(const T* scores, T top, int64_t classes, T* to) {
   }
 }
 
-// Returns the sum of the weights.
 template <class T>
-TR_INLINE double write_softmax(const RowSoftmax& job, const T* scores, T top, T scale, T* to) {
+TR_INLINE void find_weights(const T* scores, int64_t classes, T top, T scale, T* weights) {
+  using V = Vector<T>;
+  const auto weigh = [=](auto score) __attribute__((always_inline)) {
+    using Two = decltype(score);
+    return math::Logits::weight(score, splat<Two>(top), splat<Two>(scale));
+  };
+  const int64_t pairs = classes / (2 * kLanes<V>)*2 * kLanes<V>;
+  for (int64_t i = 0; i < pairs; i += 2 * kLanes<V>) {
+    const auto [a, b] = weigh(math::twin(load<V>(scores + i), load<V>(scores + i + kLanes<V>)));
+    store(weights + i, a), store(weights + i + kLanes<V>, b);
+  }
+  for (int64_t i = pairs; i < classes; i += kLanes<V>)
+    store(weights + i, weigh(load<V>(scores + i)));
+}
+
+// `found` holds the weights, or for a log the scores.
+template <class T>
+TR_INLINE void write_softmax(const RowSoftmax& job, const T* found, T top, T scale, T total,
+                             T* to) {
   using V = Vector<T>;
   const int64_t classes = job.rows.classes();
-  const auto [total] =
-      sum_along<T, 1>(classes, [&](int64_t i, auto) __attribute__((always_inline)) {
-        const V weight = math::Logits::weight(load<V>(scores + i), splat<V>(top), splat<V>(scale));
-        store(to + i, weight);
-        return math::results(weight);
-      });
   if (job.is_log) {
-    const T log_total = math::log(T(total));
+    const T log_total = math::log(total);
     for (int64_t i = 0; i < classes; i += kLanes<V>) {
-      store(to + i, (load<V>(scores + i) - top) * scale - log_total);
+      store(to + i, (load<V>(found + i) - top) * scale - log_total);
     }
   } else {
-    const T factor = T(1 - job.unimix) / T(total), floor = job.unimix / classes;
+    const T factor = T(1 - job.unimix) / total, floor = job.unimix / classes;
     for (int64_t i = 0; i < classes; i += kLanes<V>) {
-      store(to + i, math::fma(load<V>(to + i), factor, floor));
+      fetch_ahead(to + i);
+      store(to + i, math::fma(load<V>(found + i), factor, floor));
     }
   }
-  return total;
 }
+
+// Each step is taken for several rows before the next, so that their chains of sums overlap.
+constexpr int kTogether = 8;
 
 template <class T>
 uint32_t run_softmax(const RowSoftmax& job) {
-  const int64_t classes = job.rows.classes();
+  const int64_t classes = job.rows.classes(), step = round_up(classes, kLanes<Vector<T>>);
   const BandReader<T> reader(job.rows);
   const math::Key key = job.key ? load_key(job.key, 0) : math::Key{};
   Faults faults{0};
-  for_each_band<T, 5>(job.rows, [&](int64_t first, int64_t rows, T* const* buffers) {
+  for_each_band<T, 6>(job.rows, [&](int64_t first, int64_t rows, T* const* buffers) {
     const T* const logits = reader.read(first, rows, buffers[0]);
     const BandWriter<T> soft{job.result, job.dtype, classes, first, buffers[1]};
     const BandWriter<T> hard{job.one_hot, job.dtype, classes, first, buffers[2]};
     T* const scores = buffers[3];
+    T* const weights = job.is_log ? buffers[5] : scores;
     Upcoming upcoming;
     upcoming.add_whole(logits);
     upcoming.add_whole(soft.row(0));
     const T* const noise =
         job.key ? gumbel_band(key, first * classes, rows * classes, buffers[4], upcoming) : nullptr;
-    for (int64_t row = 0, at = 0; row < rows; ++row, at += classes) {
-      const T top = find_scores(logits + at, noise ? noise + at : noise, classes, scores);
-      const T scale = job.rows.options.scale[first + row];
-      if (!(write_softmax(job, scores, top, scale, soft.row(row)) > 0)) faults |= kNoMass;
-      if (job.one_hot) write_one_hot(scores, top, classes, hard.row(row));
+    for (int64_t row = 0; row < rows; row += kTogether) {
+      const int count = std::min<int64_t>(kTogether, rows - row);
+      T tops[kTogether], scales[kTogether], totals[kTogether];
+      for (int i = 0; i < count; ++i) {
+        const int64_t at = (row + i) * classes;
+        tops[i] = find_scores(logits + at, noise ? noise + at : noise, classes, scores + i * step);
+        scales[i] = job.rows.options.scale[first + row + i];
+        if (job.one_hot) write_one_hot(scores + i * step, tops[i], classes, hard.row(row + i));
+      }
+      for (int i = 0; i < count; ++i) {
+        find_weights(scores + i * step, classes, tops[i], scales[i], weights + i * step);
+      }
+      for (int i = 0; i < count; ++i) {
+        totals[i] = sum_along<T, 1>(classes, [&](int64_t at, auto) __attribute__((always_inline)) {
+          return math::results(load<Vector<T>>(weights + i * step + at));
+        })[0];
+      }
+      for (int i = 0; i < count; ++i) {
+        if (!(totals[i] > 0)) faults |= kNoMass;
+        write_softmax(job, scores + i * step, tops[i], scales[i], totals[i], soft.row(row + i));
+      }
     }
     soft.finish(rows);
     if (job.one_hot) hard.finish(rows);
@@ -243,24 +289,32 @@ void differentiate(const SoftmaxGradient& job) {
     const T* results = of_results.read(first, rows, buffers[0]);
     const T* upstream = of_upstream.read(first, rows, buffers[1]);
     const BandWriter<T> writer{job.gradient, job.dtype, classes, first, buffers[2]};
-    const auto share_of = [&](auto read) __attribute__((always_inline)) {
-      return math::Share<kIsLog, V>::of(read(results, nothing), read(upstream, 0), floor);
+    const auto share_of = [&](int64_t row, auto read) __attribute__((always_inline)) {
+      return math::Share<kIsLog, V>::of(read(results + row * classes, nothing),
+                                        read(upstream + row * classes, 0), floor);
     };
-    for (int64_t row = 0; row < rows; ++row, results += classes, upstream += classes) {
-      const auto [pull, shares] =
-          sum_along<T, 2>(classes, [&](int64_t, auto read) __attribute__((always_inline)) {
-            const auto each = share_of(read);
-            return math::results(each.pull(), each.share);
-          });
-      const V mean = splat<V>(math::mean_pull(pull, shares));
+    T means[kTogether];
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int i = 0; row % kTogether == 0 && i < std::min<int64_t>(kTogether, rows - row); ++i) {
+        const auto [pull, shares] =
+            sum_along<T, 2>(classes, [&](int64_t at, auto read) __attribute__((always_inline)) {
+              const int64_t place = (row + i) * classes + at;
+              fetch_ahead(results + place), fetch_ahead(upstream + place);
+              fetch_ahead(writer.row(0) + place);
+              const auto each = share_of(row + i, read);
+              return math::results(each.pull(), each.share);
+            });
+        means[i] = math::mean_pull(pull, shares);
+      }
+      const V mean = splat<V>(means[row % kTogether]);
       const double scale = job.results.options.scale[first + row];
       T* const to = writer.row(row);
       along<T>(0, classes, [&](int64_t i, auto read) __attribute__((always_inline)) {
-        store(to + i, share_of(read).gradient(mean) * T(scale));
+        store(to + i, share_of(row, read).gradient(mean) * T(scale));
       });
       if (!job.of_scale) continue;
       const auto [of_log] = sum_along<T, 1>(classes, [&](int64_t, auto read) {
-        const auto each = share_of(read);
+        const auto each = share_of(row, read);
         return math::results(each.of_log_scale(each.gradient(mean)));
       });
       job.of_scale[first + row] = of_log / scale;

@@ -54,6 +54,16 @@ TR_INLINE auto lane_mask(uint32_t bits) {
   return (own & bits) != 0;
 }
 
+// Lanes of `a`, and past those of `b`. GCC has Clang's name for it only from version 12.
+template <size_t... kPlace, class V>
+TR_INLINE V shuffle(V a, V b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kPlace...);
+#else
+  return __builtin_shuffle(a, b, Bits<V>{kPlace...});
+#endif
+}
+
 TR_INLINE Floats signed_to_float(Words words) {
   return __builtin_convertvector(Vector<int32_t>(words), Floats);
 }

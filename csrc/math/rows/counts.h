@@ -17,15 +17,6 @@ TR_INLINE double stirling_rest(double x) {
   return log_x / 2 + kLogRootTwoPi + Stirling<double>(x).rest(log_x);
 }
 
-// count log(count / expected) - (count - expected). Where `log_prob` is a floor, it is not the log
-// of expected / trials, and it is the one that counts.
-TR_INLINE double deviance(double count, double trials, double expected, double log_prob,
-                          bool floored) {
-  const double excess = count - expected;
-  const bool near = !floored && ::fabs(excess) < expected / 2;
-  return count * (near ? ::log1p(excess / expected) : log(count / trials) - log_prob) - excess;
-}
-
 struct StirlingRest {
   TR_INLINE double operator()(double x) const { return stirling_rest(x); }
 };
@@ -44,6 +35,21 @@ struct CountTerms {
         trials(trials),
         per_weight(trials / mass.total) {}
 
+  // count log(count / expected) - (count - expected). Where the class's log-prob is the floor, it
+  // is not the log of expected / trials, and it is the one that counts.
+  template <class V>
+  TR_INLINE V deviance(V entry, V weight, V count) const {
+    const V floor = splat<V>(Form::kIsLogits ? -kInfinity<double> : log_floor);
+    const V own = Form::log_prob(entry, splat<V>(reference), splat<V>(log_total), floor);
+    const V expected = weight * per_weight, excess = count - expected;
+    const auto is_near = (own != floor) & (abs(excess) < expected / 2);
+    const V growth = excess / expected, sum = growth + 1;
+    // A count of 0 is padding, which must not take the logarithm's slow way.
+    const V ratio = select(is_near, sum, select(count != 0, count / trials, 1));
+    const V log_ratio = log(ratio) + select(is_near, (growth - (sum - 1)) / sum, -own);
+    return count * log_ratio - excess;
+  }
+
   template <class Rest>
   TR_INLINE void add(double entry, double weight, double count, Rest rest) {
     if (count == 0) {
@@ -51,9 +57,7 @@ struct CountTerms {
       return;
     }
     negatives |= count < 0;
-    const double own = Form::log_prob(entry, reference, log_total, log_floor);
-    const bool floored = !Form::kIsLogits && own == log_floor;
-    cost += rest(count) + deviance(count, trials, weight * per_weight, own, floored);
+    cost += rest(count) + deviance(entry, weight, count);
   }
 
   template <class Rest>

@@ -7,11 +7,16 @@
 
 namespace torchreparam::math {
 
+template <class V>
+TR_INLINE V gumbel_of_exponential(V exponential) {
+  return -log_of_normal(exponential);
+}
+
 // The upper tail, which decides how rare a class can be drawn, has every bit of a word. The noise
 // reaches from -3.13 to 22.9 for floats, and from -3.81 to 45.1 for doubles.
 template <class V>
 TR_INLINE V gumbel_of_signed(V noise) {
-  return -log_of_normal(exponential_of_signed(noise));
+  return gumbel_of_exponential(exponential_of_signed(noise));
 }
 
 // One class of a result, and its upstream gradient. A masked class has no say in any gradient, even

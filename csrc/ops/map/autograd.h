@@ -81,6 +81,7 @@ struct Elementwise : torch::autograd::Function<Elementwise> {
       const Call call(from);
       const math::Signature& signature = call.signature();
       const int count = signature.arguments;
+      launch.arena.expect(all_saved.size() / (count + 1));
       const at::TensorList arguments = take(saved, count);
       const Tensor& randomness = take(saved, 1)[0];
       Tensors own(signature.outputs);
@@ -175,6 +176,7 @@ inline variable_list run_calls(at::TensorList all_arguments, c10::ArrayRef<Call>
   {
     const at::NoGradGuard no_grad;
     Launch launch;
+    launch.arena.expect(calls.size());
     for (uint32_t index = 0; index < calls.size(); ++index) {
       const at::TensorList arguments = take(all_arguments, signature.arguments);
       const bool wanted = records && any_requires_grad(arguments);

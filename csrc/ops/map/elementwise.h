@@ -108,7 +108,7 @@ class Call {
       // The stream runs in row-major order, so a loop in any other order has to look it up.
       randomness = make_noise(*op().noise, randomness, stream, shape_, in_double_);
     } else if (is_key(randomness) && for_backward && keeps_noise(space.elements())) {
-      kept = space.empty(in_double_ ? at::kDouble : at::kFloat);
+      kept = space.empty(shape_, in_double_ ? at::kDouble : at::kFloat, 0, launch.arena);
     }
     launch.add_map(op().forward.id, space, in_double_, options());
     add_inputs(launch, op().forward, arguments, {}, randomness, stream, kept);
@@ -118,7 +118,8 @@ class Call {
       const at::ScalarType dtype = i != signature().summed ? dtype_
                                    : for_total             ? at::kDouble
                                                            : density_dtype(dtype_);
-      outputs.push_back(space.empty(space.shape().slice(0, shape_.size() - summed), dtype, 0));
+      const IntArrayRef sizes = space.shape().slice(0, shape_.size() - summed);
+      outputs.push_back(space.empty(sizes, dtype, 0, launch.arena));
       launch.add_output(outputs.back(), summed);
     }
     if (kept.defined()) randomness = kept;
@@ -153,7 +154,7 @@ class Call {
         found[i] = gradients[0];
         continue;
       }
-      found[i] = to_fill[i] = space.empty(shape, dtype, shape_.size() - shape.size());
+      found[i] = to_fill[i] = space.empty(shape, dtype, shape_.size() - shape.size(), launch.arena);
       any_to_fill = true;
     }
     if (!any_to_fill) return found;

@@ -15,8 +15,9 @@ class MixtureTensors {
     check_is_working(logits, "logits");
     TORCH_CHECK(log_probs.sizes() == logits.sizes() && log_probs.dtype() == logits.dtype(),
                 "log_probs and logits must have one shape and one dtype");
-    TORCH_CHECK(logits.dim() > 0 && logits.size(-1) > 0 && logits.size(-1) <= kMostComponents,
-                "a row must have from 1 to ", kMostComponents, " components");
+    TORCH_CHECK(
+        logits.dim() > 0 && logits.size(-1) > 0 && logits.size(-1) <= loops::kMostComponents,
+        "a row must have from 1 to ", loops::kMostComponents, " components");
     log_probs_ = dense(log_probs, dtype_ = logits.scalar_type());
     logits_ = dense(logits, dtype_);
   }

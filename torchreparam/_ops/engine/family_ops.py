@@ -57,6 +57,10 @@ class FamilyOps:
             return {name: known[name] for name in names if name != "self"}
 
         self.parameters, self.value, self.noise = parameters, value, noise
+        #: The place and the name of each positive parameter.
+        self.positives = [
+            (at, name) for at, name in enumerate(parameters) if parameters[name].is_positive
+        ]
         #: Whether a caller may choose the noise. Each of the choices is Normal noise.
         self.takes_noise = noise == NORMAL
         draw = {"value": value}
