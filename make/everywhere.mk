@@ -3,7 +3,7 @@ TORCHES ?= 2.11.0 2.13.0 2.14.1
 
 .PHONY: test-clients test-slow test-torches
 
-# The libraries of docs/libraries.md. The first run downloads distilgpt2.
+# The other libraries that the docs name. The first run downloads distilgpt2.
 test-clients: $(INSTALLED)-clients
 	$(BIN)/python -m pytest $(wildcard tests/clients/*.py) $(ARGS)
 

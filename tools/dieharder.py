@@ -36,11 +36,15 @@ class Source(NamedTuple):
     tests: Sequence[int]
 
 
+def top_bits(uniforms: Tensor, dtype: torch.dtype = torch.int16) -> Tensor:
+    """By default 16, as a float32 draw has only 24."""
+    count = 2 ** (8 * dtype.itemsize)
+    return (uniforms * count).long().clamp_(max=count - 1).to(dtype)
+
+
 def bits_of_normals(draws: Tensor) -> Tensor:
-    """The top of each draw's CDF: 32 bits of a float64, and 16 of a float32, which has only 24."""
-    bits, dtype = (32, torch.int32) if draws.dtype == torch.float64 else (16, torch.int16)
-    uniforms = torch.special.ndtr(draws.double())
-    return uniforms.mul_(2**bits).long().clamp_(max=2**bits - 1).to(dtype)
+    dtype = torch.int32 if draws.dtype == torch.float64 else torch.int16
+    return top_bits(torch.special.ndtr(draws.double()), dtype)
 
 
 def normals(dtype: torch.dtype, calls: int, size: int) -> Tensor:
@@ -60,6 +64,35 @@ def members() -> Tensor:
     return bits_of_normals(torch.stack(list(joint.sample()), dim=1).flatten())
 
 
+def gammas(*concentrations: float) -> Tensor:
+    """Neighbours take turns of these concentrations, so that they retry at different rates."""
+    given = torch.tensor(concentrations).repeat(2**20 // len(concentrations))
+    draws = tr.Gamma(given, 1.0).log_rsample().double().exp()
+    return top_bits(torch.special.gammainc(given.double(), draws))
+
+
+def laplaces() -> Tensor:
+    draws = tr.Laplace(0.0, 1.0).sample((2**22,)).double()
+    return top_bits(0.5 - draws.sign() * (-draws.abs()).expm1() / 2)
+
+
+def truncated() -> Tensor:
+    draws = tr.TruncatedNormal(0.0, 1.0, low=-0.5, high=2.0).sample((2**22,)).double()
+    low, high = torch.special.ndtr(torch.tensor([-0.5, 2.0], dtype=torch.float64))
+    return top_bits((torch.special.ndtr(draws) - low) / (high - low))
+
+
+def gumbels() -> Tensor:
+    """Of two equal logits, the relaxed draw at a temperature of 1 is uniform."""
+    return top_bits(tr.gumbel_softmax(torch.zeros(2**21, 2))[:, 0].double())
+
+
+def coins() -> Tensor:
+    """Eight to a byte."""
+    draws = tr.Bernoulli(logits=torch.zeros(2**20, 8)).sample()
+    return (draws @ 2.0 ** torch.arange(8)).to(torch.uint8)
+
+
 SOURCES = {
     "normal32": Source(lambda: normals(torch.float32, 1, 2**22), UP_TO_300_MILLION),
     "normal64": Source(lambda: normals(torch.float64, 1, 2**22), UP_TO_20_MILLION),
@@ -67,6 +100,11 @@ SOURCES = {
     "categorical": Source(lambda: classes(1, 2**22), UP_TO_20_MILLION),
     "categorical-small-calls": Source(lambda: classes(2**12, 64), UP_TO_20_MILLION),
     "joint": Source(members, UP_TO_20_MILLION),
+    "laplace": Source(laplaces, UP_TO_20_MILLION),
+    "truncated": Source(truncated, UP_TO_20_MILLION),
+    "gamma": Source(lambda: gammas(0.2, 1.0, 2.5, 9.0), UP_TO_20_MILLION),
+    "gumbel": Source(gumbels, UP_TO_20_MILLION),
+    "bernoulli": Source(coins, UP_TO_20_MILLION),
 }
 
 

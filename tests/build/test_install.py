@@ -69,7 +69,7 @@ def test_an_install_with_only_its_declared_dependencies_builds_and_runs(kind, so
 @pytest.mark.slow
 def test_the_docs_steps_build_ahead_of_time_in_a_bare_environment(source, tmp_path, no_compiler):
     environment = Environment(tmp_path / "venv", bare=True)
-    needs = re.search(r"^pip install torch (.*)", (ROOT / "docs/installing.md").read_text(), re.M)
+    needs = re.search(r"^pip install torch (.*)", (ROOT / "docs/building.md").read_text(), re.M)
     environment.pip("install", "--no-compile", TORCH, *shlex.split(needs[1]))
     environment.pip("install", "--no-build-isolation", source, TORCHREPARAM_BACKEND="native")
     assert environment.use(**no_compiler)[0] == tr.backend()

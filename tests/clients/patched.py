@@ -1,11 +1,10 @@
-"""With the patches of docs/libraries.md, sb3-contrib, TorchRL and GPyTorch run on our classes."""
+"""With the patches of the docs, sb3-contrib, TorchRL and GPyTorch run on our classes."""
 
 import copy
-import re
-from pathlib import Path
 
 import gpytorch
 import numpy as np
+import pages
 import pytest
 import torch
 from gpytorch.priors import torch_priors
@@ -20,14 +19,12 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 import torchreparam as tr
 
-PAGE = Path(__file__).parents[2] / "docs/libraries.md"
-
 
 @pytest.fixture(scope="module", autouse=True)
 def page():
-    """The names that the page's blocks leave, run in order. Their patches are undone afterwards."""
+    """The names that the docs' blocks leave, run in order. Their patches are undone afterwards."""
     bases = {each: each.__bases__ for each in (MaskableCategorical, torch_priors.NormalPrior)}
-    blocks = re.findall(r"^```python\n(.*?)^```", PAGE.read_text(), re.DOTALL | re.MULTILINE)
+    blocks = [each for page in pages.PAGES for each in pages.blocks(page, needs_clients=True)]
     assert len(blocks) >= 7
     with pytest.MonkeyPatch.context() as patch, tr.use_backend("native"):
         for owner, name in (
@@ -40,7 +37,7 @@ def page():
         namespace = {}
         torch.manual_seed(0)
         for block in blocks:
-            exec(compile(block, str(PAGE), "exec"), namespace)
+            exec(block, namespace)
         yield namespace
     for each, own in bases.items():
         each.__bases__ = own

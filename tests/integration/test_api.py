@@ -53,3 +53,32 @@ def test_a_distribution_adds_only_what_is_listed(name):
     on_instance = name in ("Normal", "Laplace", "Gamma", "Dirichlet", "StudentT")
     inherited = public(theirs) | ({*theirs.arg_constraints} if on_instance else set())
     assert public(find(name)) - inherited == set(re.findall(r"`(\w+)`", ROWS[name][1]))
+
+
+FAMILIES = re.findall(r"^\| `tr\.(\w+)\(.*?\)` \|.*?\|" + r" (yes )?\|" * 3, PAGE, re.M)
+
+
+def example(name):
+    row, family = torch.full((3,), 1 / 3), getattr(tr, name)
+    if name == "MixtureSameFamily":
+        return family(tr.Categorical(row), tr.Normal(row, row))
+    if name == "MultivariateNormal":
+        return family(row, row.diag())
+    if name in ("RelaxedOneHotCategorical", "Multinomial"):
+        return family(2, row)
+    return family(row) if name in ("Dirichlet", "Bernoulli") or "Cat" in name else family(row, row)
+
+
+@pytest.mark.parametrize("row", FAMILIES, ids=lambda row: row[0])
+def test_a_family_has_what_the_table_says(row):
+    def works(call):
+        try:
+            call()
+        except (NotImplementedError, TypeError):
+            return ""
+        return "yes "
+
+    assert len(FAMILIES) == 17  # all but Independent
+    own = example(row[0])
+    calls = own.rsample, lambda: own.sample((2,), noise="sobol"), lambda: tr.kl_divergence(own, own)
+    assert tuple(map(works, calls)) == row[1:]

@@ -66,7 +66,7 @@ def test_the_extra_brings_the_nvcc_that_builds_the_kernels(environment, tmp_path
 
 
 def test_kernels_that_were_built_ahead_of_time_load_with_no_compiler(environment, tmp_path):
-    needs = re.findall(r"^pip install torch (.*)", (ROOT / "docs/installing.md").read_text(), re.M)
+    needs = re.findall(r"^pip install torch (.*)", (ROOT / "docs/building.md").read_text(), re.M)
     environment.pip("install", f"torch=={TORCH}", *shlex.split(" ".join(needs)))
     environment.install(
         "--no-build-isolation",
