@@ -19,8 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torchreparam as tr
+from benchmarks.cliffs.op import make_inputs
 from benchmarks.cliffs.ops import OPS as STEPS
-from benchmarks.cliffs.ops import make_inputs
 from torchreparam._ops.engine import by_hand
 from torchreparam._ops.engine.elementwise import OPS
 from torchreparam._ops.formulas import location_scale

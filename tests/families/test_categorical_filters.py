@@ -23,7 +23,7 @@ import torchreparam as tr
 pytestmark = pytest.mark.usefixtures("backend")
 
 # On each side of a word, a short row, a tile and a part.
-SIZES = [2, 5, 18, 32, 33, 64, 65, 513, 2049, 4133]
+SIZES = [2, 6, 7, 16, 18, 32, 33, 64, 65, 513, 2049, 4133]
 
 
 def cases(classes, count):

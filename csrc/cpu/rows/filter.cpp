@@ -17,6 +17,8 @@ using math::splat;
 
 constexpr int kBuckets = 8;
 constexpr int kFew = 16;  // candidates that are sorted, since a round would take longer
+// Rows this short are read entry by entry: a vector would wait for the stores that pad them.
+constexpr int kTiny = 6;
 
 // The next lower number. Where the processor takes subnormals for 0, the next that it tells apart.
 template <class T>
@@ -78,6 +80,14 @@ class Filter {
   bool find_highs(const Logits& row) {
     alignas(64) T buffer[kTile];
     highs_.assign(row.tiles(), -kInfinity<T>);
+    if (row.classes() <= kTiny) {
+      bool is_nan = false;
+      for (int i = 0; i < row.classes(); ++i) {
+        highs_[0] = std::max(highs_[0], row[i]);
+        is_nan |= row[i] != row[i];
+      }
+      return !is_nan && std::isfinite(largest_ = highs_[0]);
+    }
     decltype(V{} < 0) is_nan{};
     for (int64_t tile = 0; tile < row.tiles(); ++tile) {
       if (row.keeps_none_of(tile)) continue;
@@ -161,22 +171,32 @@ class Filter {
     double weights[kFew];
     const int count = row.classes();
     std::fill_n(sorted, kFew, -kInfinity<T>);
-    for (int i = 0; i < count; ++i) sorted[i] = row[i];
-    std::sort(sorted, sorted + count, std::greater());
-    for (int i = 0; i < count; i += kLanes<Doubles>) {
-      const Doubles entry = load_wide(sorted + i);
-      store(weights + i,
-            kByMass ? math::Logits::weight(entry, splat<Doubles>(largest_), splat<Doubles>(scale_))
-                    : math::select(entry > -kInfinity<double>, splat<Doubles>(1), 0));
+    for (int i = 0; i < count; ++i) {  // an insertion sort with no branch to mispredict
+      T entry = row[i];
+      for (int j = 0; j < i; ++j) {
+        const T other = sorted[j];
+        sorted[j] = std::max(other, entry), entry = std::min(other, entry);
+      }
+      sorted[i] = entry;
+    }
+    const auto weigh = [&](auto entry) {
+      using W = decltype(entry);
+      return kByMass ? math::Logits::weight(entry, splat<W>(largest_), splat<W>(scale_))
+                     : math::select(entry > -kInfinity<double>, splat<W>(1), 0);
+    };
+    if (count <= kTiny) {
+      for (int i = 0; i < count; ++i) weights[i] = weigh(double(sorted[i]));
+    } else {
+      for (int i = 0; i < count; i += kLanes<Doubles>)
+        store(weights + i, weigh(load_wide(sorted + i)));
     }
     const double all = std::accumulate(weights, weights + count, 0.0);
     needed = std::min(needed < 0 ? needed_of(all) : needed, all);
-    int first_tie = 0;
-    double above = 0, sum = weights[0];
-    for (int i = 1; i < count && sum < needed; sum += weights[i++]) {
-      if (sorted[i] != sorted[first_tie]) first_tie = i, above = sum;
+    int last = 0, ties = 1;
+    for (double sum = weights[0]; last + 1 < count && sum < needed; sum += weights[++last]) {
+      ties = sorted[last + 1] == sorted[last] ? ties + 1 : 1;
     }
-    return Cutoff::reaching(sorted[first_tie], weights[first_tie], needed - above);
+    return {sorted[last], ties};
   }
 
   // They fall to -inf. One that repeats is moved just below itself, which sets its ties apart. So
@@ -257,6 +277,14 @@ class Filter {
     alignas(64) T buffer[kTile];
     const T least = cutoff.entry;
     const auto is_tie = [=](V x) { return x == least; };
+    if (row.classes() <= kTiny) {
+      uint32_t above = 0, ties = 0;
+      for (int i = 0; i < row.classes(); ++i) {
+        above |= (row[i] > least) << i, ties |= (row[i] == least) << i;
+      }
+      *kept = above | math::take_lowest(ties, cutoff.ties);
+      return;
+    }
     std::fill_n(kept, math::words_for(row.classes()), 0);
     for (int64_t tile = 0; tile < row.tiles(); ++tile) {
       if (highs_[tile] < least) continue;
