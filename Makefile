@@ -8,14 +8,22 @@ BIN = $(VENV)/bin
 TYPED = $(wildcard torchreparam benchmarks examples tools)
 NATIVE = $(shell find $(wildcard csrc tests) -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 INSTALLED = $(VENV)/.installed-$(TORCH)
+# Idle OpenMP threads must not spin on the other worker's core.
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+# The tests that wait for a compiler, an exporter or whole other programs.
+TOOLING = tests/build $(patsubst %,tests/integration/test_%.py,benchmarks compile compiled_families \
+	compiled_rows examples export onnx processes)
 
-.PHONY: install demo test bench lint format
+.PHONY: install demo test test-tooling bench lint format
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(addprefix --ignore=,$(TOOLING)) $(ARGS)
+
+test-tooling: $(INSTALLED)-test
+	$(PYTEST) $(TOOLING) $(ARGS)
 
 # All that any test needs.
 install: $(INSTALLED)-test $(INSTALLED)-clients

@@ -9,12 +9,12 @@ test-clients: $(INSTALLED)-clients
 
 # Inductor, export with dynamic shapes, and installs that build from nothing.
 test-slow: $(INSTALLED)-test
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(PYTEST) --dist worksteal -m slow $(ARGS)
 
-# `make test` in an environment for each torch. All run, even if one fails.
+# `make test test-tooling` in an environment for each torch. All run, even if one fails.
 test-torches:
 	failed=; for torch in $(TORCHES); do \
-		$(MAKE) test TORCH=$$torch VENV=build/venv-$$torch || failed="$$failed $$torch"; \
+		$(MAKE) --keep-going test test-tooling TORCH=$$torch VENV=build/venv-$$torch || failed="$$failed $$torch"; \
 	done; test -z "$$failed" || { echo "failed on torch$$failed"; exit 1; }
 
 $(INSTALLED)-clients: $(INSTALLED)-test
