@@ -5,7 +5,6 @@ import json
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 
@@ -21,6 +20,7 @@ from benchmarks import (
     relaxed,
     tokens,
 )
+from benchmarks.arguments import known, parser_of
 from benchmarks.report import Result, as_json, describe_setup, format_results, format_setup
 from benchmarks.timing import median_seconds
 from benchmarks.workload import Workload, check_agreement
@@ -58,7 +58,7 @@ def main() -> None:
     setup = describe_setup(tr.backend())
 
     results = []
-    for name in args.workloads or WORKLOADS:
+    for name in args.chosen or WORKLOADS:
         print(f"timing {name}", file=sys.stderr)
         results.append(measure(WORKLOADS[name], peers, args.seconds))
 
@@ -70,27 +70,11 @@ def main() -> None:
 
 
 def _parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "workloads", nargs="*", metavar="workload", help=f"{', '.join(WORKLOADS)} (default: all)"
-    )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser = parser_of("benchmarks", __doc__, "workload", WORKLOADS, 6, "workload, after compiling")
     parser.add_argument(
         "--peers",
-        type=lambda names: names.split(","),
+        type=lambda names: [known("peer", PEERS, name) for name in names.split(",")],
         default=",".join(PEERS),
         help="separated by commas (default: %(default)s)",
     )
-    parser.add_argument(
-        "--seconds",
-        type=float,
-        default=6,
-        metavar="N",
-        help="time spent on each workload, after compiling (default: %(default)s)",
-    )
-    args = parser.parse_args()
-    for kind, given, known in ("workload", args.workloads, WORKLOADS), ("peer", args.peers, PEERS):
-        for name in given:
-            if name not in known:
-                parser.error(f"unknown {kind} {name!r}: choose from {', '.join(known)}")
-    return args
+    return parser.parse_args()

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib import metadata
@@ -98,8 +99,9 @@ def _version(package: str) -> str:
 
 
 def _processor() -> str:
+    """A virtual machine's name for its CPU may not tell the generation, but the numbers do."""
     cpuinfo = Path("/proc/cpuinfo")
-    for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else []:
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+    facts = dict(re.findall(r"(.*?)\t+: (.*)", cpuinfo.read_text() if cpuinfo.exists() else ""))
+    if not {"model name", "cpu family", "model"} <= facts.keys():
+        return platform.processor() or platform.machine()
+    return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"

@@ -8,6 +8,6 @@ bench-models: $(INSTALLED)-clients
 cliffs: $(INSTALLED)
 	$(BIN)/python -m benchmarks.cliffs $(ARGS)
 
-# From the recorded run. `make bench ARGS="--json docs/speed.json"` records a new one.
+# From the recorded runs. `--json`, given to `make bench-models` and `make bench`, records new ones.
 chart: $(INSTALLED)
-	$(BIN)/python -m benchmarks.chart docs/speed.json docs/speed.svg
+	$(BIN)/python -m benchmarks.chart docs/models.json docs/speed.json docs/speed.svg

@@ -7,12 +7,12 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 import torch
 
 import torchreparam as tr
 from benchmarks import THREADS
+from benchmarks.arguments import parser_of
 from benchmarks.cliffs.op import make_inputs, make_steps
 from benchmarks.cliffs.ops import OPS
 from benchmarks.limits import in_fresh_process, peak_resident_bytes
@@ -117,7 +117,7 @@ def main() -> None:
     torch.set_num_threads(THREADS)
     torch.manual_seed(0)
     setup = describe_setup(tr.backend())
-    ops = args.ops or list(OPS)
+    ops = args.chosen or list(OPS)
     sizes = [10**power for power in range(args.power + 1)]
     large = [size for size in sizes if size >= LARGE]
     to_weigh = [op for op in ops if large and large[-1] <= OPS[op].largest]
@@ -137,9 +137,7 @@ def main() -> None:
 
 
 def _parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.cliffs", description=__doc__)
-    parser.add_argument("ops", nargs="*", metavar="op", help=f"{', '.join(OPS)} (default: all)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every point here")
+    parser = parser_of("benchmarks.cliffs", __doc__, "op", OPS, 0.1, "point, at the least")
     parser.add_argument(
         "--power",
         type=int,
@@ -147,15 +145,4 @@ def _parse_arguments() -> argparse.Namespace:
         default=8,
         help="sizes go up to 10 to this power (default: %(default)s, which needs 15 GB)",
     )
-    parser.add_argument(
-        "--seconds",
-        type=float,
-        default=0.1,
-        metavar="N",
-        help="the least time spent on each point (default: %(default)s)",
-    )
-    args = parser.parse_args()
-    for name in args.ops:
-        if name not in OPS:
-            parser.error(f"unknown op {name!r}: choose from {', '.join(OPS)}")
-    return args
+    return parser.parse_args()

@@ -1,16 +1,15 @@
 """Times whole steps of models, on torchreparam and on plain torch."""
 
-import argparse
 import json
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 import torch
 
 import torchreparam as tr
 from benchmarks import THREADS
+from benchmarks.arguments import parser_of
 from benchmarks.models import autoencoders, policies, variational
 from benchmarks.models.model import Model
 from benchmarks.report import describe_setup, format_setup, format_table
@@ -57,34 +56,14 @@ def format_results(results: Sequence[Result]) -> str:
 
 
 def main() -> None:
-    args = _parse_arguments()
+    args = parser_of("benchmarks.models", __doc__, "model", MODELS, 15, "model").parse_args()
     torch.set_num_threads(THREADS)
     setup = describe_setup(tr.backend())
     results = []
-    for name in args.models or MODELS:
+    for name in args.chosen or MODELS:
         print(f"timing {name}", file=sys.stderr)
         results.append(measure(MODELS[name], args.seconds))
     print(format_setup(setup), format_results(results), sep="\n\n")
     if args.json:
         found = {"setup": setup, "results": [*map(asdict, results)]}
         args.json.write_text(json.dumps(found, indent=2) + "\n")
-
-
-def _parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    parser.add_argument(
-        "models", nargs="*", metavar="model", help=f"{', '.join(MODELS)} (default: all)"
-    )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    parser.add_argument(
-        "--seconds",
-        type=float,
-        default=15,
-        metavar="N",
-        help="time spent on each model (default: %(default)s)",
-    )
-    args = parser.parse_args()
-    for name in args.models:
-        if name not in MODELS:
-            parser.error(f"unknown model {name!r}: choose from {', '.join(MODELS)}")
-    return args

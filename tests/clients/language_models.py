@@ -12,6 +12,7 @@ import torch
 import transformers
 
 import torchreparam as tr
+from benchmarks.models.cli import MODELS
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.usefixtures("native")
@@ -68,3 +69,12 @@ def test_generate_has_the_same_distribution_for_the_same_settings(settings):
     torch.testing.assert_close(
         tr.Categorical(logits=torch.stack(output.logits), **settings).logits, theirs
     )
+
+
+@pytest.mark.parametrize("side", MODELS["decoding"].sides)
+def test_every_side_of_the_decoding_benchmark_scores_its_draw_under_the_nucleus(side):
+    model, logits = MODELS["decoding"], 3 * torch.randn(16, 1000)
+    token, log_prob = model.sides[side](logits)
+    kept = transformers.TopPLogitsWarper(0.9)(None, logits.double()).log_softmax(-1)
+    torch.testing.assert_close(log_prob, kept[range(16), token].float())
+    assert -8 < model.on(model.sides[side])()[0] < -1

@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from devices import generators, seeded_generator
+from fitting import fit
 from torch import distributions as td
 
 import torchreparam as tr
@@ -182,17 +183,7 @@ def test_nested_modules_are_built_on_meta(backend):
 
 
 def fitted(module, truth):
-    data = truth.sample((20_000,))
-    optimizer = torch.optim.LBFGS(module.parameters(), max_iter=100, line_search_fn="strong_wolfe")
-
-    def closure():
-        optimizer.zero_grad()
-        loss = -module.log_prob(data).mean()
-        loss.backward()
-        return loss
-
-    optimizer.step(closure)
-    return module
+    return fit(module, truth.sample((20_000,)), 100)
 
 
 @pytest.mark.parametrize(

@@ -46,27 +46,44 @@ def test_the_sweep_reports_its_worst_point(tmp_path):
 def test_a_bars_length_is_the_log_of_the_fastest_peers_time_over_ours():
     results = [
         {"workload": "kl", "ours_us": 10, "peers_us": {"eager": 80, "compile": 40, "jax": 20}},
-        {"workload": "many", "ours_us": 10, "peers_us": {"eager": 5}},
+        {"workload": "small_step", "ours_us": 10, "peers_us": {"eager": 5}},
     ]
     setup = {"machine": "<a & b>", "threads": "2", "torch": "2.13"}
-    svg = ElementTree.fromstring(chart.draw({"setup": setup, "results": results}))
+    models = [{"model": "vae", "step_ms": {"ours": 3, "careful": 6, "as written": 12}}]
+    svg = ElementTree.fromstring(
+        chart.draw({"results": models}, {"setup": setup, "results": results})
+    )
     bars = [each for each in svg if each.get("height") == str(chart.BAR - 1)]
     doubling = (chart.RIGHT - chart.LEFT) / 4
     starts, widths = ([float(bar.get(name)) for bar in bars] for name in ("x", "width"))
-    assert widths == pytest.approx([3 * doubling, doubling, doubling], abs=0.1)
-    assert starts == pytest.approx([chart.LEFT + doubling] * 2 + [chart.LEFT], abs=0.1)
+    assert widths == pytest.approx([doubling * n for n in (2, 1, 3, 1, 1)], abs=0.1)
+    assert starts == pytest.approx([chart.LEFT + doubling] * 4 + [chart.LEFT], abs=0.1)
 
 
 def test_the_chart_and_the_table_in_the_docs_are_of_the_recorded_run():
-    report = json.loads((ROOT / "docs/speed.json").read_text())
-    assert (ROOT / "docs/speed.svg").read_text(encoding="utf-8") == chart.draw(report)
+    models, report = (
+        json.loads((ROOT / f"docs/{x}.json").read_text()) for x in ("models", "speed")
+    )
+    assert models["setup"]["machine"] == report["setup"]["machine"]
+    assert (ROOT / "docs/speed.svg").read_text(encoding="utf-8") == chart.draw(models, report)
     lines = (ROOT / "docs/speed.md").read_text(encoding="utf-8").splitlines()
     for result in report["results"]:
         start = f"| `{result['workload']}` | {result['ours_us']:,.0f} |"
         (row,) = (line for line in lines if line.startswith(start))
         assert f"**{result['figure']:.2f}×**" in row
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    for result in models["results"]:
+        ours, careful, written = result["step_ms"].values()
+        (row,) = (line for line in lines if line.startswith(f"| `{result['model']}` | {ours:.1f} "))
+        assert f"| {written / ours:.2f}× | **{careful / ours:.2f}×** |" in row
+        assert (
+            f"| {chart.MODELS[result['model']]} | {written / ours:.1f}× | {careful / ours:.1f}× |"
+            in readme
+        )
 
 
 def test_results_with_no_peer_are_refused():
     with pytest.raises(ValueError, match="must time a peer"):
-        chart.draw({"results": [{"workload": "kl", "ours_us": 10, "peers_us": {}}]})
+        chart.draw(
+            {"results": []}, {"results": [{"workload": "kl", "ours_us": 10, "peers_us": {}}]}
+        )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from fitting import fit
 from programs import CHECKED, Function, example, four_draws, results, seeded, total
 from torch import distributions as td
 from torch.overrides import TorchFunctionMode
@@ -118,15 +119,7 @@ def test_a_joint_of_both_is_fitted_to_data(native):
     laws = td.MultivariateNormal(-LOC, torch.eye(2) + 1), td.MixtureSameFamily(weights, components)
     data = [each.sample((2000,)) for each in laws]
     joint = tr.nn.Joint([module_of("scale_tril"), mixture_module()])
-    optimizer = torch.optim.LBFGS(joint.parameters(), max_iter=60, line_search_fn="strong_wolfe")
-
-    def loss():
-        optimizer.zero_grad()
-        found = -joint.log_prob(data).mean()
-        found.backward()
-        return found
-
-    optimizer.step(loss)
+    fit(joint, data, 60)
     assert_close(joint[0].covariance_matrix, data[0].T.cov(correction=0), rtol=0, atol=0.01)
     assert_close(joint[1].mixture_distribution.probs, weights.probs, rtol=0, atol=0.04)
     assert_close(joint[1].component_distribution.loc, components.loc, rtol=0, atol=0.15)

@@ -76,9 +76,7 @@ class Elementwise(Sampling, Parameters):
         randomness = None
         if noise is not None:
             if not self._ops.takes_noise:
-                raise TypeError(
-                    f"{type(self).__name__} takes no noise=, as it does not draw from Normal noise"
-                )
+                asked.refuse_noise(type(self))
             working = working_dtype(dtype, arguments)
             (randomness,) = chosen_noise(
                 noise, torch.Size(sample_shape), [self._shape()], working, arguments, generator

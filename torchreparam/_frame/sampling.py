@@ -27,6 +27,12 @@ class DrawRequest(NamedTuple):
     def name(self) -> str:
         return f"{self.method}_and_log_prob" if self.is_scored else self.method
 
+    def refuse_noise(self, family: type) -> None:
+        if self.noise is not None:
+            raise TypeError(
+                f"{family.__name__} takes no noise=, as it does not draw from Normal noise"
+            )
+
 
 class _Draws(Protocol[_Draw]):
     def _drawn(self, asked: DrawRequest) -> tuple[_Draw, Any]:

@@ -120,10 +120,7 @@ class Dirichlet(Sampling, Parameters, td.Dirichlet, Lacking, ops=dirichlet.OPS):
         return dirichlet.randomness(given, shape, generator)
 
     def _drawn(self, asked: DrawRequest) -> tuple[Tensor, Any]:
-        if asked.noise is not None:
-            raise TypeError(
-                f"{type(self).__name__} takes no noise=, as it does not draw from Normal noise"
-            )
+        asked.refuse_noise(type(self))
         if asked.is_scored and self._overrides(asked.method, "log_prob"):
             return draw_then_score(self, asked)
         given, dtype = _concentration(self)

@@ -214,10 +214,7 @@ class RelaxedOneHotCategorical(
         return base
 
     def _drawn(self, asked: DrawRequest) -> tuple[Tensor, Any]:
-        if asked.noise is not None:
-            raise TypeError(
-                f"{type(self).__name__} takes no noise=, as it does not draw from Normal noise"
-            )
+        asked.refuse_noise(type(self))
         if asked.is_scored and self._overrides(asked.method, "log_prob"):
             return draw_then_score(self, asked)
         base, shape = self._base(), as_shape("sample_shape", asked.sample_shape)
