@@ -130,3 +130,19 @@ def test_either_side_of_a_kl(forms, classes, side, other):
     assert_left_out(score, good, bad, upstream)
     upstream[BAD] = 1
     assert_nan_in_bad_rows_alone(gradients(score, tr, bad, upstream)[side])
+
+
+@each_dtype
+@short_and_long
+@each_form
+@pytest.mark.parametrize("name", ["Categorical", "Multinomial"])
+def test_one_used_draw_of_a_bad_row_makes_all_of_its_gradient_nan(name, form, classes, dtype):
+    value = torch.randint(classes, (ROWS,))
+    if name == "Multinomial":
+        value = 2 * torch.eye(classes, dtype=dtype)[value]
+
+    def score(family, rows):
+        return getattr(family, name)(**{form: rows}, validate_args=False).log_prob(value)
+
+    bad = spoiled(form, sound(form, (ROWS, classes), dtype))
+    assert_nan_in_bad_rows_alone(gradients(score, tr, [bad], torch.ones(ROWS, dtype=dtype))[0])

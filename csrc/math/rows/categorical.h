@@ -94,7 +94,8 @@ struct Weights {
   template <class V>
   static TR_INLINE V gradient(V /*given*/, V weight, V hits, const RowTerms<V>& row) {
     const V prob = weight * row.inverse_total, floored = at_least(prob, kRarest<V>);
-    V slope = hits / floored - row.of_log_probs;
+    // The product is NaN for a row with no mass, and otherwise 0.
+    V slope = hits / floored - fma(row.inverse_total, 0, row.of_log_probs);
     if (any(row.of_entropy != 0)) {
       const V own = select(prob < kRarest<V>, splat<V>(1), 0) - log_of_normal(floored);
       slope = fma(own - row.entropy, row.of_entropy, slope);
