@@ -12,7 +12,7 @@ emulate: $(INSTALLED)-test
 
 quick-emulate: $(INSTALLED)-test
 	$(EMULATED) tests/device
-	$(EMULATED) tests/families/test_ops.py -k native --shard 0/5
+	$(EMULATED) tests/families/test_ops.py -k native --shard 0/9
 
 sanitize-emulated: $(INSTALLED)-test
 	$(BIN)/python -m pytest tests/long/emulated.py -k sanitizers $(ARGS)

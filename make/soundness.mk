@@ -6,7 +6,7 @@ LONG = $(BIN)/python -m pytest --capture=no $(ARGS) tests/long
 soundness: lanes accuracy dieharder sanitize large flat-memory
 
 quick-soundness: $(INSTALLED)-test
-	$(LONG)/lanes.py -k 'neon-gcc or (lowered and TestOther)'
+	$(LONG)/lanes.py -k 'TestOther and (neon-gcc or lowered)'
 	$(BIN)/python tools/dieharder.py normal32 --tests 0
 
 lanes accuracy large: $(INSTALLED)-test
