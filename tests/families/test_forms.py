@@ -8,6 +8,7 @@ import pickle
 import mpmath
 import pytest
 import torch
+from form_table import clamp_by_hand
 from torch import distributions as td
 from torch.nn.functional import softplus
 from torch.testing import assert_close
@@ -23,11 +24,11 @@ FORMS = {
     "exp": (tr.Exp, torch.exp),
     "clamped": (
         lambda raw: tr.Exp(raw, factor=0.5, clamp=(-1, 0.5)),
-        lambda raw: (0.5 * raw.clamp(-1, 0.5)).exp(),
+        lambda raw: (0.5 * clamp_by_hand(raw, -1, 0.5)).exp(),
     ),
     "negative": (
         lambda raw: tr.Exp(raw, factor=-0.5, clamp=(None, 0.5)),
-        lambda raw: (-0.5 * raw.clamp(max=0.5)).exp(),
+        lambda raw: (-0.5 * clamp_by_hand(raw, None, 0.5)).exp(),
     ),
     "softplus": (tr.Softplus, softplus),
     "floor": (lambda raw: tr.Softplus(raw, floor=0.25), lambda raw: 0.25 + softplus(raw)),

@@ -32,6 +32,12 @@ class Form(NamedTuple):
     raw: Callable
 
 
+def clamp_by_hand(raw, low, high):
+    """With a gradient on each bound, which `torch.clamp` lacks from 2.14 on."""
+    raw = raw if low is None else raw.masked_fill(raw < low, low)
+    return raw if high is None else raw.masked_fill(raw > high, high)
+
+
 def _exp(factor, clamps):
     def form(low, high):
         # A quarter of the range is beyond each bound. Every dtype holds them, and so meets them.
@@ -40,7 +46,7 @@ def _exp(factor, clamps):
         clamp = tuple(each if used else None for each, used in zip(bounds, clamps, strict=True))
         return Form(
             lambda raw: tr.Exp(raw, factor=factor, clamp=clamp),
-            lambda raw: (factor * raw.clamp(*clamp)).exp(),
+            lambda raw: (factor * clamp_by_hand(raw, *clamp)).exp(),
             lambda scale: scale.log() / factor,
         )
 

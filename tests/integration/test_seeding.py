@@ -1,5 +1,6 @@
 """`generator=` for a distribution that takes none, alone and among threads."""
 
+import inspect
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -59,6 +60,8 @@ def seeded(seed):
 
 def expected(base, seed):
     """What the base draws by itself, from the seed that the generator gives."""
+    if "generator" in inspect.signature(base.sample).parameters:  # as torch's Gamma from 2.14 on
+        return base.sample((20,), generator=seeded(seed))
     with torch.random.fork_rng([]):
         torch.manual_seed(int(torch.randint(2**63 - 1, (), generator=seeded(seed))))
         return base.sample((20,))

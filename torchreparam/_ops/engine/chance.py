@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from torchreparam._ops.engine.clamping import clamped
 from torchreparam._ops.engine.forms import Form
 from torchreparam._ops.engine.left_out import MODERATE, Watched
 
@@ -57,7 +58,7 @@ class Chance(NamedTuple):
             gap = torch.where(is_one_common, raw, -raw)  # `abs` would lose the derivatives at 0
             return Outcomes(is_one_common, logsigmoid(gap), gap)
         rare = self.rare()
-        log_common, floored = (-rare).log1p(), rare.clamp(min=rarest(dtype or raw.dtype))
+        log_common, floored = (-rare).log1p(), clamped(rare, rarest(dtype or raw.dtype))
         return Outcomes(is_one_common, log_common, log_common - floored.log())
 
     def is_certain(self) -> Tensor:

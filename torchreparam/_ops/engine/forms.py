@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from torchreparam._ops.engine.clamping import clamped
 from torchreparam._ops.engine.inputs import tensor_of, with_tensor
 from torchreparam._ops.engine.left_out import MODERATE, Watched
 
@@ -53,7 +54,7 @@ class Positive(NamedTuple):
         kind, factor, low, high = self.form
         if kind != SOFTPLUS:
             if low > -math.inf or high < math.inf:
-                raw = raw.clamp(low, high)
+                raw = clamped(raw, low, high)
             return raw if factor == 1 else raw * factor
         if low > 0:
             return self.value().log()

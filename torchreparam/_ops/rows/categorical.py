@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchreparam._ops.engine.by_hand import Backward, ByHand, Forward
+from torchreparam._ops.engine.clamping import clamped
 from torchreparam._ops.engine.dispatch import kernels_for
 from torchreparam._ops.engine.distributed import gathered, in_whole_rows
 from torchreparam._ops.engine.fallback import FORMULAS
@@ -286,4 +287,4 @@ def _conditional_log_probs(rows: Rows, index: Tensor) -> Tensor:
         total = total + torch.nn.functional.pad(later, (0, step))
     if rows.is_logits:
         return picked - reference - total.log()
-    return weights.clamp(min=torch.finfo(weights.dtype).tiny).log() - total.log()
+    return clamped(weights, torch.finfo(weights.dtype).tiny).log() - total.log()
