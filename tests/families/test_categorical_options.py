@@ -5,6 +5,7 @@ import math
 import pickle
 from pathlib import Path
 
+import mpmath
 import pytest
 import torch
 from devices import seeded_generator
@@ -89,6 +90,21 @@ def test_weights_are_raised_to_the_inverse_of_the_temperature():
     assert_close(torch.autograd.grad(log_prob, weights)[0], tensor([0, 0, 2 / 3 - 6 / 13, -4 / 13]))
 
 
+def exact_kl(entries, logits, given):
+    """By mpmath: torch's own error in float64 takes up most of the limit below."""
+
+    def probs(row, is_logits):
+        weights = [mpmath.exp(each) if is_logits else mpmath.mpf(each) for each in row]
+        return [each / mpmath.fsum(weights) for each in weights]
+
+    found = []
+    with mpmath.workdps(30):
+        for first, second in zip(entries.tolist(), logits.tolist(), strict=True):
+            pairs = zip(probs(first, given == "logits"), probs(second, True), strict=True)
+            found.append(float(mpmath.fsum(p * mpmath.log(p / q) for p, q in pairs)))
+    return torch.tensor(found, dtype=torch.float64)
+
+
 @pytest.mark.parametrize("given", ["logits", "probs"])
 @pytest.mark.parametrize(
     ("own", "asked"),
@@ -102,7 +118,7 @@ def test_dtype_is_that_of_the_results_which_have_all_its_digits(given, own, aske
     others = entries.flip(0)
     found = [log_prob, ours.entropy(), ours.logits, ours.expand((2, 3)).log_prob(value)[1]]
     found.append(tr.kl_divergence(ours, tr.Categorical(logits=others, dtype=asked)))
-    kl = tr.kl_divergence(right, torch.distributions.Categorical(logits=others.double()))
+    kl = exact_kl(entries, others, given)
     expected = [right.log_prob(value), right.entropy(), right.logits, right.log_prob(value), kl]
     limit = 4 * torch.finfo(asked).eps
     assert_close(found, [each.to(asked) for each in expected], rtol=limit, atol=limit)
