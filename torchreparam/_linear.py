@@ -71,7 +71,7 @@ def linear_log_prob_and_entropy(
     if likeliest:
         is_set = entropy == entropy  # a row with NaN keeps it
         is_set = is_set & is_greedy.squeeze(-1) if isinstance(is_greedy, Tensor) else is_set
-        is_other = likeliest[0] != beside(index, likeliest[0])
+        is_other = ~(likeliest[0] == beside(index, likeliest[0]))  # torch 2.11 can't shard !=
         log_prob = log_prob.masked_fill(is_set, 0).masked_fill(is_set & is_other, -math.inf)
         entropy = entropy.masked_fill(is_set, 0)
     if counts is not None:

@@ -52,9 +52,8 @@ class LogNormal(Elementwise, td.LogNormal, Lacking, ops=OPS):
 
     def _held(self) -> Held:
         base, transforms = self.base_dist, self.transforms
-        if not isinstance(base, td.Normal) or [type(each) for each in transforms] != [
-            td.ExpTransform
-        ]:
+        is_exp = len(transforms) == 1 and type(transforms[0]) is td.ExpTransform
+        if not (isinstance(base, td.Normal) and is_exp):
             raise TypeError(
                 "a LogNormal's base_dist must stay a Normal, and its transforms one ExpTransform: "
                 "use a TransformedDistribution for any other"

@@ -131,7 +131,8 @@ class _Node(torch.autograd.Function):
             return None, *gradients_of(output, saved[len(ctx.kept) :], needed, upstream)
         kept = [with_tensor(each, saved[at]) for at, each in enumerate(ctx.kept)]
         makers = by_hand.backward[ctx.place](*upstream, *kept)
-        found = [makers[at]() if need and makers[at] else None for at, need in enumerate(needed)]
+        wanted = [makers[at] if need else None for at, need in enumerate(needed)]
+        found = [None if make is None else make() for make in wanted]
         return None, *_finished(found, needed, ctx.shapes, upstream[0], by_hand.in_rows)
 
 

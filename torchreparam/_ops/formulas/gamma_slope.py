@@ -24,7 +24,7 @@ def slope(log_a: Tensor, t: Tensor) -> Tensor:
 
 
 def _by_series(t: Tensor, inverse: Tensor) -> Tensor:
-    first, *later = SLOPE_SERIES[t.dtype == torch.float64]
+    first, *later = SLOPE_SERIES[int(t.dtype == torch.float64)]
     total = torch.zeros_like(t)
     for each in later[::-1]:
         total = (total + horner(t, each)) * inverse

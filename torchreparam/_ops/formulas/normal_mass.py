@@ -25,7 +25,7 @@ Mills = tuple[Tensor, Tensor, Tensor]
 
 def _mills_by_polynomial(x: Tensor) -> Mills:
     y = (x + 4).reciprocal()
-    following = y * horner(1 - 8 * y, MILLS_QUOTIENT[x.dtype == torch.float64])
+    following = y * horner(1 - 8 * y, MILLS_QUOTIENT[int(x.dtype == torch.float64)])
     excess = (x + following).reciprocal()
     return (x + excess).reciprocal(), excess, excess * following
 

@@ -40,4 +40,4 @@ def digamma_of_next(a: Tensor) -> Tensor:
 
 def _series(a: Tensor, table: list[list[float]]) -> Tensor:
     x = (a + 1).reciprocal()
-    return x * horner(x, table[x.dtype == torch.float64])
+    return x * horner(x, table[int(x.dtype == torch.float64)])
