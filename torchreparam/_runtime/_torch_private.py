@@ -36,6 +36,8 @@ GAMMA_SAMPLERS = (torch._standard_gamma, torch._sample_dirichlet)
 
 def standard_gamma(concentration: Tensor, **options: Any) -> Tensor:
     """It is sound from a concentration of 1 on."""
+    if concentration.is_meta:  # torch 2.11 has no meta kernel
+        return torch.empty_like(concentration)
     return torch._standard_gamma(concentration, **options)
 
 

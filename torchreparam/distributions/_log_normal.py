@@ -11,6 +11,7 @@ from torchreparam._frame.forms import Formed
 from torchreparam._frame.kl import held_as, register_family
 from torchreparam._frame.lacking import Lacking
 from torchreparam._frame.parameters import Forms, Held
+from torchreparam._frame.transforms import is_exp_alone
 from torchreparam._ops.formulas.log_normal import OPS
 from torchreparam.distributions._normal import Normal
 
@@ -52,8 +53,7 @@ class LogNormal(Elementwise, td.LogNormal, Lacking, ops=OPS):
 
     def _held(self) -> Held:
         base, transforms = self.base_dist, self.transforms
-        is_exp = len(transforms) == 1 and type(transforms[0]) is td.ExpTransform
-        if not (isinstance(base, td.Normal) and is_exp):
+        if not (isinstance(base, td.Normal) and is_exp_alone(transforms)):
             raise TypeError(
                 "a LogNormal's base_dist must stay a Normal, and its transforms one ExpTransform: "
                 "use a TransformedDistribution for any other"

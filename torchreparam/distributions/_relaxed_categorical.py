@@ -18,6 +18,7 @@ from torchreparam._frame.row_options import as_logits
 from torchreparam._frame.row_values import check_value
 from torchreparam._frame.sampling import DrawRequest, Sampling
 from torchreparam._frame.temperature import check_temperature, tempered
+from torchreparam._frame.transforms import is_exp_alone
 from torchreparam._ops.engine.devices import density_dtype
 from torchreparam._ops.formulas import concrete
 from torchreparam._ops.rows import softmax as ops
@@ -206,7 +207,7 @@ class RelaxedOneHotCategorical(
     def _base(self) -> _ExpRelaxed:
         """What the methods compute from."""
         base = self.base_dist
-        if not isinstance(base, _ExpRelaxed) or [*map(type, self.transforms)] != [td.ExpTransform]:
+        if not isinstance(base, _ExpRelaxed) or not is_exp_alone(self.transforms):
             raise TypeError(
                 "a RelaxedOneHotCategorical must keep its base_dist and its transforms: use a "
                 "TransformedDistribution for any others"
