@@ -213,7 +213,7 @@ def test_so_does_scratch_in_backward():
             loss = tr.Multinomial(logits=logits, validate_args=False).log_prob(torch.zeros(2**23))
             tr.Normal(logits[:1], 1.0).rsample().backward()  # starts the engine
             held = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-            resource.setrlimit(resource.RLIMIT_AS, (held + 2 * logits.nbytes,) * 2)
+            resource.setrlimit(resource.RLIMIT_AS, (held + logits.nbytes * 3 // 2,) * 2)
             try:
                 loss.backward()
             except RuntimeError as error:
