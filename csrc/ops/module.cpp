@@ -8,6 +8,7 @@
 #include "ops/rows/categorical.h"
 #include "ops/rows/categorical_kl.h"
 #include "ops/rows/counts.h"
+#include "ops/rows/dirichlet.h"
 #include "ops/rows/kept.h"
 #include "ops/rows/mixture.h"
 #include "ops/rows/softmax.h"
@@ -79,6 +80,13 @@ void bind_rows(py::module_& module) {
   bind(module, "softmax_backward", softmax_backward);
 }
 
+void bind_gammas(py::module_& module) {
+  bind(module, "gamma_slopes", gamma_slopes);
+  bind(module, "dirichlet_draw", dirichlet_draw);
+  bind(module, "dirichlet_log_prob", dirichlet_log_prob);
+  bind(module, "dirichlet_kl", dirichlet_kl);
+}
+
 // A GPU's kernels are in several libraries, each of which binds only the ops that it has.
 #ifdef TR_CUDA_LOOPS
 bool has_rows() { return &cuda::are_valid != nullptr; }
@@ -121,7 +129,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
 #endif
   bind(module, "noise_runs", noise_runs);
   bind(module, "relative_logs", relative_logs);
-  if (has_op(kOps[op_named("gamma_follow")])) bind(module, "gamma_slopes", gamma_slopes);
+  if (has_op(kOps[op_named("gamma_follow")])) bind_gammas(module);
   py::list names;
   for (size_t op = 0; op < kOps.size(); ++op) {
     if (!has_op(kOps[op])) continue;

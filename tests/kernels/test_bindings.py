@@ -143,6 +143,9 @@ SOFTMAX = [
     Argument(0.0, [None, "a", -0.5, 1.5, math.nan]),
     Argument(torch.float32, [*DTYPE.wrong, torch.float64]),
 ]
+TOTAL = floats(ONES[:, :1], ONES, ONES[:1, :1], ONES[:, 0], ONES[:, :1].double())
+CLASSES = floats(ONES, ONES[:, :1], torch.ones(3, 3), ONES.double(), ONES.sum())
+CONCENTRATIONS = one_of([CLASSES, Argument(None, [1, LOG[:3], (4, *LOG[1:])]), TOTAL])
 MEMBER = one_of([Argument([], [None, [LOG]]), shape((2, 3), (2, 4)), integer(2, -1, 1, 3)])
 BINDINGS = {op.name: elementwise(op) for op in OPS} | {
     "run_members": [
@@ -167,6 +170,9 @@ BINDINGS = {op.name: elementwise(op) for op in OPS} | {
         tensor(ONES, ONES.half(), ONES.long()),
         *[tensor(ONES, ONES.long(), torch.ones(7))] * 2,
     ],
+    "dirichlet_draw": [CONCENTRATIONS, CLASSES, CLASSES, DTYPE, FLAG, Argument(True, ["a"])],
+    "dirichlet_log_prob": [CONCENTRATIONS, CLASSES, Argument(0.0, [None, "a"])],
+    "dirichlet_kl": [CONCENTRATIONS] * 2,
     "philox_words": [KEY, integer(64, -64, 63, 2**62)],
     "rows_are_valid": [ROWS, FLAG],
     "classes_are_valid": [tensor(torch.tensor([0, 2]), ONES), integer(3, 0, -1)],

@@ -10,7 +10,7 @@ from torch import distributions as td
 from torchreparam._frame import own_draws
 from torchreparam._frame.arguments import (
     EMPTY,
-    as_shape,
+    after_sample,
     check_same_device,
     common_shape,
     floating,
@@ -30,6 +30,7 @@ from torchreparam._ops.engine.forms import Positive
 from torchreparam._ops.engine.generator import check_generator
 from torchreparam._ops.engine.saving import savable
 from torchreparam._ops.formulas import concrete, dirichlet
+from torchreparam._ops.rows import dirichlet as ops
 from torchreparam._runtime._torch_private import has_saved_tensor_hooks
 
 # How far from 1 torch's check lets the sum of a value be.
@@ -79,13 +80,15 @@ class Dirichlet(Sampling, Parameters, td.Dirichlet, Lacking, ops=dirichlet.OPS):
         given, dtype = _concentration(self, value)
         check_same_device(value=value, concentration=given.tensor)
         shape = common_shape(value=value.shape, concentration=self._shape())
-        wide = savable(in_whole_rows(value)).to(given.tensor.dtype).expand(shape)
-        found = _as_density(dirichlet.log_prob(given, wide, _rounding(value, dtype)), dtype)
+        wide = savable(in_whole_rows(value)).to(given.tensor.dtype)
+        if wide.shape != shape or torch.jit.is_tracing():
+            wide = wide.expand(shape)
+        found = _as_density(ops.log_prob(given, wide, _rounding(value, dtype)), dtype)
         return found if own is None else torch.where(own[1], own[0], found)
 
     def entropy(self) -> Tensor:
         given, dtype = _concentration(self)
-        return _as_density(dirichlet.entropy(given), dtype, self._batch_shape)
+        return _as_density(ops.entropy(given), dtype, self._batch_shape)
 
     def _start(
         self, batch_shape: torch.Size, event_shape: torch.Size, validate_args: bool | None
@@ -116,7 +119,7 @@ class Dirichlet(Sampling, Parameters, td.Dirichlet, Lacking, ops=dirichlet.OPS):
         self, given: Positive, sample_shape: Sequence[int], generator: torch.Generator | None
     ) -> Tensor:
         check_generator(generator)
-        shape = as_shape("sample_shape", sample_shape) + self._shape()
+        shape = after_sample(sample_shape, self._shape())
         return dirichlet.randomness(given, shape, generator)
 
     def _drawn(self, asked: DrawRequest) -> tuple[Tensor, Any]:
@@ -125,24 +128,24 @@ class Dirichlet(Sampling, Parameters, td.Dirichlet, Lacking, ops=dirichlet.OPS):
             return draw_then_score(self, asked)
         given, dtype = _concentration(self)
         randomness = self._randomness(given, asked.sample_shape, asked.generator)
-        logs = dirichlet.logs_of_draw(
-            given.detach() if asked.method == "sample" else given, randomness
-        )
-        value, (tensors, forms) = dirichlet.draw(logs, dtype), self._held()
+        if asked.path_only:
+            logs = dirichlet.logs_of_draw(given, randomness)
+            value = dirichlet.draw(logs, dtype)
+            scores = [dirichlet.log_prob_of_logs(given.detach(), concrete.behind(value, logs))]
+        else:
+            is_pathwise = asked.method == "rsample"
+            value, *scores = ops.draw(given, randomness, dtype, is_pathwise, asked.is_scored)
+        tensors, forms = self._held()
         if own_draws.can_remember(*tensors):
             own_draws.remember(value, self._maker, randomness, forms, tensors)
-        if not asked.is_scored:
-            return value, None
-        if asked.path_only:
-            given, logs = given.detach(), concrete.behind(value, logs)
-        return value, _as_density(dirichlet.log_prob_of_logs(given, logs), dtype)
+        return value, _as_density(scores[0], dtype) if scores else None
 
     def _own_log_prob(self, value: Tensor) -> tuple[Tensor, Tensor] | None:
         """If `value` may be a draw of this distribution: its log-prob from its logs, and whether it
         is one."""
         (tensors, forms), shape, (given, dtype) = self._held(), self._shape(), _concentration(self)
         fits = value.dtype == dtype and value.shape[max(value.dim() - len(shape), 0) :] == shape
-        if not (fits and own_draws.can_remember(*tensors)):
+        if not (fits and own_draws.can_remember(*tensors)) or dirichlet.needs_no_logs(given, value):
             return None
         origin = own_draws.origin_of(value, self._maker, forms, tensors)
         if origin is None and not has_saved_tensor_hooks():
@@ -178,10 +181,10 @@ def _rounding(value: Tensor, dtype: torch.dtype) -> float:
 
 
 def _as_density(found: Tensor, dtype: torch.dtype, shape: Sequence[int] = ()) -> Tensor:
-    """A copy, so that it can be edited in place."""
+    """In memory of its own, so that it can be edited in place."""
     if shape and found.shape != shape:
-        found = found.expand(shape)
-    return found.to(density_dtype(dtype, found), copy=True, memory_format=torch.contiguous_format)
+        found = found.expand(shape).clone()
+    return found.to(density_dtype(dtype, found)).contiguous()
 
 
 def _kl(p: td.Dirichlet, q: td.Dirichlet) -> Tensor:
@@ -196,7 +199,7 @@ def _kl(p: td.Dirichlet, q: td.Dirichlet) -> Tensor:
     dtype = torch.promote_types(p_dtype, q_dtype)
     working = working_dtype(dtype, ())
     pair = (Positive(each.tensor.to(working), each.form) for each in (first, second))
-    return _as_density(dirichlet.kl(*pair), dtype, shape)
+    return _as_density(ops.kl(*pair), dtype, shape)
 
 
 register(Dirichlet, td.Dirichlet, _kl)

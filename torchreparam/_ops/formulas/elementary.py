@@ -64,10 +64,18 @@ def horner(x: Tensor, coefficients: Sequence[float]) -> Any:
 
 def passes_through_draw(stretch: Tensor, dtype: torch.dtype) -> Tensor:
     """As in csrc/math/formula.h."""
-    most = 2.0 ** (10 if dtype == torch.float16 else 400 if dtype == torch.float64 else 40)
+    most = widest_stretch(dtype)
     return (stretch >= 1 / most) & (stretch < most)
+
+
+def widest_stretch(dtype: torch.dtype) -> float:
+    return 2.0 ** (10 if dtype == torch.float16 else 400 if dtype == torch.float64 else 40)
 
 
 def cancels_well(scale: Tensor, dtype: torch.dtype) -> Tensor:
     """As in csrc/math/formula.h."""
-    return scale >= 2.0 ** (-30 if dtype == torch.float64 else -9)
+    return scale >= narrowest_scale(dtype)
+
+
+def narrowest_scale(dtype: torch.dtype) -> float:
+    return 2.0 ** (-30 if dtype == torch.float64 else -9)
