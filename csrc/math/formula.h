@@ -170,6 +170,10 @@ struct MasksItself {};
 // steps to hide their latency, and more copies would only add to the build.
 struct Lengthy {};
 
+// The base of a lengthy formula whose steps wait for each other, so that a CPU's loop of floats is
+// worth its second copy.
+struct Serial : Lengthy {};
+
 // The forward formula of an op that is there for its gradient: how far an argument is from itself.
 struct Zero {
   static constexpr Source kSources[] = {argument(0)};

@@ -194,9 +194,12 @@ struct BackwardPass<Formula, std::index_sequence<kInput...>> {
   }
 };
 
+template <class Mark, class Pass>
+inline constexpr bool kIsMarked = std::is_base_of_v<Mark, Pass>;
+template <class Mark, class Formula, class Inputs>
+inline constexpr bool kIsMarked<Mark, BackwardPass<Formula, Inputs>> = kIsMarked<Mark, Formula>;
+
 template <class Pass>
-inline constexpr bool kIsLengthy = std::is_base_of_v<Lengthy, Pass>;
-template <class Formula, class Inputs>
-inline constexpr bool kIsLengthy<BackwardPass<Formula, Inputs>> = kIsLengthy<Formula>;
+inline constexpr bool kIsLengthy = kIsMarked<Lengthy, Pass>;
 
 }  // namespace torchreparam::math

@@ -5,10 +5,10 @@ import math
 import pickle
 from pathlib import Path
 
-import mpmath
 import pytest
 import torch
 from devices import seeded_generator
+from exact_rows import exact_kl
 from torch import tensor
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
@@ -88,21 +88,6 @@ def test_weights_are_raised_to_the_inverse_of_the_temperature():
     log_prob = policy.log_prob(tensor(2))
     assert log_prob.dtype == torch.float32
     assert_close(torch.autograd.grad(log_prob, weights)[0], tensor([0, 0, 2 / 3 - 6 / 13, -4 / 13]))
-
-
-def exact_kl(entries, logits, given):
-    """By mpmath: torch's own error in float64 takes up most of the limit below."""
-
-    def probs(row, is_logits):
-        weights = [mpmath.exp(each) if is_logits else mpmath.mpf(each) for each in row]
-        return [each / mpmath.fsum(weights) for each in weights]
-
-    found = []
-    with mpmath.workdps(30):
-        for first, second in zip(entries.tolist(), logits.tolist(), strict=True):
-            pairs = zip(probs(first, given == "logits"), probs(second, True), strict=True)
-            found.append(float(mpmath.fsum(p * mpmath.log(p / q) for p, q in pairs)))
-    return torch.tensor(found, dtype=torch.float64)
 
 
 @pytest.mark.parametrize("given", ["logits", "probs"])

@@ -64,7 +64,8 @@ TR_INLINE void run_lengthy_pass(math::Options options, const T* const* inputs, T
 template <class Pass, class T>
 void pass_loop(math::Options options, uint32_t underived, const T* const* inputs, T* const* outputs,
                int count) {
-  if constexpr (math::kIsLengthy<Pass>) {
+  constexpr bool kIsSerial = math::kIsMarked<math::Serial, Pass> && math::kSingle<T>;
+  if constexpr (math::kIsLengthy<Pass> && !kIsSerial) {
     run_lengthy_pass<Pass>(options, inputs, outputs, count, math::EachSource<Pass>{});
   } else {
     run_pass<Pass>(options, underived, inputs, outputs, count, math::EachSource<Pass>{});

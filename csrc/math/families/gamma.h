@@ -149,7 +149,7 @@ struct Follow {
     }
   };
 
-  struct Backward : Lengthy {
+  struct Backward : Serial {
     static constexpr Source kSources[] = {gradient(0), scale_of(0), log_scale_of(0), argument(1)};
     static constexpr Source kTargets[] = {log_scale_of(0), argument(1)};
     template <class V>

@@ -153,7 +153,7 @@ inline constexpr Source kUniformNoise = noise(Noise::kSignedUniform);
 struct TruncatedNormalRsample {
   static constexpr Signature kSignature = Signature{"truncated_normal", "rsample", 4, 1};
 
-  struct Forward : Lengthy {
+  struct Forward : Serial {
     static constexpr Source kSources[] = {argument(0), scale_of(1), divisor_of(1),
                                           argument(2), argument(3), kUniformNoise};
     template <class V>
@@ -163,7 +163,7 @@ struct TruncatedNormalRsample {
     }
   };
 
-  struct Backward : Lengthy {
+  struct Backward : Serial {
     static constexpr Source kSources[] = {gradient(0), argument(0), divisor_of(1),
                                           argument(2), argument(3), kUniformNoise};
     static constexpr Source kTargets[] = {argument(0), scale_of(1), argument(2), argument(3)};
@@ -180,7 +180,7 @@ struct TruncatedNormalRsampleAndLogProb {
   static constexpr Signature kSignature =
       Signature{"truncated_normal", "rsample_and_log_prob", 4, 2}.summing(1);
 
-  struct Forward : Lengthy {
+  struct Forward : Serial {
     static constexpr Source kSources[] = {argument(0), scale_of(1), divisor_of(1), log_scale_of(1),
                                           argument(2), argument(3), kUniformNoise};
     template <class V>
@@ -191,7 +191,7 @@ struct TruncatedNormalRsampleAndLogProb {
     }
   };
 
-  struct Backward : Lengthy {
+  struct Backward : Serial {
     static constexpr Source kSources[] = {gradient(0), gradient(1), argument(0),  divisor_of(1),
                                           argument(2), argument(3), kUniformNoise};
     static constexpr Source kTargets[] = {argument(0), scale_of(1), log_scale_of(1), argument(2),
