@@ -166,8 +166,7 @@ TR_INLINE Results<V, 1 + sizeof...(More)> results(V first, More... more) {
 // The base of a backward formula so short that masking all its results would show in its time.
 struct MasksItself {};
 
-// The base of a formula so long that a loop should hold one copy of it: it has enough independent
-// steps to hide their latency, and more copies would only add to the build.
+// The base of a formula so long that more than one copy of it in a loop would show in the build.
 struct Lengthy {};
 
 // The base of a lengthy formula whose steps wait for each other, so that a CPU's loop of floats is

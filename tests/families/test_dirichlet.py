@@ -168,6 +168,41 @@ def test_it_is_built_once_and_follows_its_steps():
     assert_close(old.concentration, torch.full((3,), math.log(2)))
 
 
+@pytest.mark.parametrize("shape", [(), (1,), (2, 1)])
+def test_an_assigned_concentration_may_broadcast_over_the_classes(shape):
+    a = torch.full(shape, 2.0, dtype=F64, requires_grad=True)
+    ours, whole = tr.Dirichlet(torch.ones(2, 3, dtype=F64)), tr.Dirichlet(a.expand(2, 3))
+    ours.concentration = a
+    theirs, value = td.Dirichlet(a.expand(2, 3)), T([0.2, 0.3, 0.5], dtype=F64)
+    prior = td.Dirichlet(value)
+    for found, right in [
+        (ours.entropy(), theirs.entropy()),
+        (ours.log_prob(value), theirs.log_prob(value)),
+        (tr.kl_divergence(ours, prior), td.kl_divergence(theirs, prior)),
+        *zip(seeded(ours.rsample_and_log_prob), seeded(whole.rsample_and_log_prob), strict=True),
+    ]:
+        assert_same_with_gradients(found, right, [a])
+
+
+def test_one_class_does_not_broadcast_over_a_values():
+    with pytest.raises(RuntimeError, match="value must have 1 classes"):
+        tr.Dirichlet(T([2.0]), False).log_prob(T([0.2, 0.3, 0.5]))
+
+
+@pytest.mark.cpu_only
+def test_a_checkpoints_rerun_may_draw_another_value():
+    generator = torch.Generator().manual_seed(2)
+
+    def score(a):
+        q = tr.Dirichlet(a)
+        return q.log_prob(q.rsample(generator=generator))
+
+    a = torch.full((4,), 0.06, requires_grad=True)
+    for _ in range(10):
+        checkpoint(score, a, use_reentrant=False).backward()
+    assert a.grad.isfinite().all()
+
+
 def test_a_mixture_of_them_draws_from_the_chosen_one():
     components = tr.Dirichlet(tr.Exp(T([[9.0, 0.0, 0.0], [0.0, 0.0, 9.0]])))
     value = tr.MixtureSameFamily(tr.Categorical(T([[1.0, 0.0], [0.0, 1.0]])), components).sample(

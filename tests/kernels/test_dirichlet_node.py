@@ -112,13 +112,13 @@ def test_the_hook_of_an_unused_result_gets_zeros():
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("size", [0.3, 5.0, 100.0])
-def test_a_moderate_draw_is_scored_as_well_without_its_logs(size):
+def test_a_moderate_draw_gets_its_log_prob_to_the_bit_and_its_gradient_by_its_value(size):
     a = (torch.linspace(0.5, 1.5, 5) * size).requires_grad_()
     q = tr.Dirichlet(a)
     torch.manual_seed(0)
     value, right = q.rsample_and_log_prob((20,))
     assert formulas.needs_no_logs(formulas.Positive(a), value)
     found = q.log_prob(value)
-    assert_close(found, right)
+    assert torch.equal(found, right)
     gradients = [torch.autograd.grad(x.mean(), a, retain_graph=True) for x in (found, right)]
     assert_close(*gradients)

@@ -30,6 +30,7 @@ from torchreparam._ops.engine.forms import Positive
 from torchreparam._ops.engine.generator import check_generator
 from torchreparam._ops.engine.saving import savable
 from torchreparam._ops.formulas import concrete, dirichlet
+from torchreparam._ops.formulas.elementary import displacement
 from torchreparam._ops.rows import dirichlet as ops
 from torchreparam._runtime._torch_private import has_saved_tensor_hooks
 
@@ -80,8 +81,10 @@ class Dirichlet(Sampling, Parameters, td.Dirichlet, Lacking, ops=dirichlet.OPS):
         given, dtype = _concentration(self, value)
         check_same_device(value=value, concentration=given.tensor)
         shape = common_shape(value=value.shape, concentration=self._shape())
+        if shape[-1] != self._event_shape[0]:
+            raise RuntimeError(f"value must have {self._event_shape[0]} classes, not {shape[-1]}")
         wide = savable(in_whole_rows(value)).to(given.tensor.dtype)
-        if wide.shape != shape or torch.jit.is_tracing():
+        if wide.shape != shape or torch.jit.is_tracing():  # A trace may run on other shapes.
             wide = wide.expand(shape)
         found = _as_density(ops.log_prob(given, wide, _rounding(value, dtype)), dtype)
         return found if own is None else torch.where(own[1], own[0], found)
@@ -145,11 +148,17 @@ class Dirichlet(Sampling, Parameters, td.Dirichlet, Lacking, ops=dirichlet.OPS):
         is one."""
         (tensors, forms), shape, (given, dtype) = self._held(), self._shape(), _concentration(self)
         fits = value.dtype == dtype and value.shape[max(value.dim() - len(shape), 0) :] == shape
-        if not (fits and own_draws.can_remember(*tensors)) or dirichlet.needs_no_logs(given, value):
+        if not (fits and own_draws.can_remember(*tensors)):
             return None
         origin = own_draws.origin_of(value, self._maker, forms, tensors)
-        if origin is None and not has_saved_tensor_hooks():
-            return None
+        if not has_saved_tensor_hooks():
+            if origin is None:
+                return None
+            if dirichlet.needs_no_logs(given, value):
+                again, exact = ops.draw(given.detach(), origin.randomness, dtype, False, True)
+                by_value = ops.log_prob(given, savable(value), _rounding(value, dtype))
+                found = exact + displacement(by_value)
+                return found, own_draws.is_unchanged(origin, value, again, tensors)
         # A checkpoint's rerun must save what its first run did, whether or not it finds the record.
         blank = given.tensor.new_zeros(value.shape) if origin is None else origin.randomness
         is_live = has_derivative(value)
@@ -168,6 +177,8 @@ def _concentration(own: td.Dirichlet, *others: Tensor) -> tuple[Positive, torch.
     """Of ours or of torch's, in the working dtype beside these tensors; and the results' dtype."""
     (raw,), (form,) = own._held() if isinstance(own, Dirichlet) else ([own.concentration], [None])
     dtype = result_dtype(*((each.dtype, True) for each in (raw, *others)))
+    if raw.shape[-1:] != own.event_shape:  # It was assigned, and broadcasts over the classes.
+        raw = raw.expand(*raw.shape[:-1], *own.event_shape)
     raw = in_whole_rows(floating("concentration", raw, dtype))
     working = working_dtype(dtype, ())
     return Positive(savable(raw) if raw.dtype == working else raw.to(working), form), dtype
@@ -181,7 +192,7 @@ def _rounding(value: Tensor, dtype: torch.dtype) -> float:
 
 
 def _as_density(found: Tensor, dtype: torch.dtype, shape: Sequence[int] = ()) -> Tensor:
-    """In memory of its own, so that it can be edited in place."""
+    """An op's result is no view, and nor is this, so that it can be edited in place."""
     if shape and found.shape != shape:
         found = found.expand(shape).clone()
     return found.to(density_dtype(dtype, found)).contiguous()

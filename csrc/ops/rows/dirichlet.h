@@ -1,5 +1,5 @@
 // The Dirichlet's draw, log-prob and KL, each as one autograd node. They have no loop of their own:
-// they chain the Gamma's maps, as torchreparam/_ops/formulas/dirichlet.py does in a dozen nodes.
+// they chain the Gamma's maps, as torchreparam/_ops/formulas/dirichlet.py does node by node.
 #pragma once
 
 #include <ATen/ops/_log_softmax_backward_data.h>
@@ -25,7 +25,7 @@ class GammaStep {
     return found;
   }
 
-  // `needed` has a bit for each argument, the first one's last. An element whose upstream gradient
+  // Bit i of `needed` asks for argument i's. An element whose upstream gradient
   // is 0 gives 0, whatever it holds.
   Tensors gradients(Needed needed, at::TensorList upstream) const {
     Launch launch;
@@ -84,13 +84,14 @@ struct Concentrations {
     return {"gamma_log_prob", {number(1), total, total}, {}, shape, dtype()};
   }
 
-  // `of_total`, less the gradient of that log-prob.
+  // Takes the gradient of that log-prob off `of_total`, in place.
   Tensor without_sum(const Tensor& of_total, const Tensor& upstream) const {
     const Tensors found = density_of_sum(upstream).gradients(0b110, upstream);
     return of_total.sub_(found[1].add_(found[2]));
   }
 
-  // The whole gradient. With a form, a class's share of the total is a Gamma draw of latent 0.
+  // Adds the total's gradient to `of_raw`, in place. With a form it goes by the shares a / total,
+  // which are what `gamma_rsample` gives for a latent of 0.
   Tensor gradient(const Tensor& of_raw, const Tensor& of_total) const {
     if (!form) return of_raw.add_(of_total);
     const GammaStep shares("gamma_rsample", {raw, total, number(0)}, {form}, {}, dtype());
@@ -103,7 +104,7 @@ struct DirichletDraw {
   Concentrations of;
   at::ScalarType dtype;
   Tensor t, logs, sum;
-  Tensor places;  // the logs over the means, if the draw is scored
+  Tensor places;  // log(x / mean), if the draw is scored
 
   GammaStep value() const { return {"gamma_rsample", {of.number(1), sum, logs}, {}, {}, dtype}; }
 
@@ -280,7 +281,8 @@ struct Dirichlet : torch::autograd::Function<Dirichlet> {
   }
 };
 
-// The draw in `dtype`, and then its log-prob if it `is_scored`. `log_mean` and `t` are constants.
+// The draw in `dtype`, and then its log-prob if it `is_scored`. `log_mean` must be
+// log(concentration / total). It and `t` come with no graph, and backward knows how both move.
 inline variable_list dirichlet_draw(const Concentrations::Given& given, const Tensor& log_mean,
                                     const Tensor& t, at::ScalarType dtype, bool is_pathwise,
                                     bool is_scored) {

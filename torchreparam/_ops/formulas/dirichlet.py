@@ -84,7 +84,7 @@ def log_prob(given: Positive, value: Tensor, rounding: float) -> Tensor:
 
 
 def needs_no_logs(given: Positive, value: Tensor) -> bool:
-    """Whether a look shows that `log_prob` is as good as `log_prob_of_logs`, if this is a draw."""
+    """Whether a look shows that `log_prob` of this draw has the gradients of `log_prob_of_logs`."""
     if value.itemsize < given.tensor.itemsize or not has_values(value, given.tensor):
         return False
     dtype, total = given.tensor.dtype, total_of(given.detach())

@@ -42,7 +42,7 @@ def entropy(given: Positive) -> Tensor:
     raw = given.tensor
     if kernels_for(raw, part="gamma") is None or raw.shape[-1] == 0:
         return dirichlet.entropy(given)
-    return -math.lgamma(raw.shape[-1]) - kl(given, Positive(raw.new_ones(raw.shape[-1])))
+    return 0 - math.lgamma(raw.shape[-1]) - kl(given, Positive(raw.new_ones(raw.shape[-1])))
 
 
 def kl(p: Positive, q: Positive) -> Tensor:
