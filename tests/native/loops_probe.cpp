@@ -90,12 +90,22 @@ constexpr math::Form kForms[] = {{math::Form::kPlain},
 enum Arrangement { kDense, kSpecial, kTransposed, kBroadcast };
 constexpr const char* kArrangements[] = {"dense", "special", "transposed", "broadcast"};
 
+// As data: with a copy of `run_map` inlined for each pass, Clang takes a quarter of an hour.
+struct PassShape {
+  int id;
+  const math::Source* sources;
+  int inputs, outputs;
+};
+
 template <class Pass, size_t... kInput>
-void run_map(DType dtype, Arrangement arrangement, const math::Form& form,
-             std::index_sequence<kInput...>) {
-  constexpr int kOutputs = decltype(Pass::apply({}, ((void)kInput, 0.0)...))::kSize;
+constexpr PassShape shape_of(std::index_sequence<kInput...>) {
+  using Results = decltype(Pass::apply({}, ((void)kInput, 0.0)...));
+  return {math::kPassId<Pass>, std::data(Pass::kSources), sizeof...(kInput), Results::kSize};
+}
+
+void run_map(const PassShape& pass, DType dtype, Arrangement arrangement, const math::Form& form) {
   constexpr int64_t kColumns = 53, kRows = 21;
-  Map map{math::kPassId<Pass>, {}, dtype == DType::kFloat64, 2, {kColumns, kRows}};
+  Map map{pass.id, {}, dtype == DType::kFloat64, 2, {kColumns, kRows}};
   map.options.formed = form.kind == math::Form::kPlain ? 0 : 0xFF;
   map.options.numbered = form.has_numbers() ? 0xFF : 0;
   map.key = kKey;
@@ -112,7 +122,8 @@ void run_map(DType dtype, Arrangement arrangement, const math::Form& form,
     operand.strides[1] = arrangement == kTransposed ? 1 : rows * (columns ? kColumns : 1);
     return operand;
   };
-  for (const math::Source source : Pass::kSources) {
+  for (int input = 0; input < pass.inputs; ++input) {
+    const math::Source source = pass.sources[input];
     Operand& operand =
         add_operand([&](int64_t) { return argument_for(source, arrangement == kSpecial); });
     map.derive(operand, source, form);
@@ -122,7 +133,8 @@ void run_map(DType dtype, Arrangement arrangement, const math::Form& form,
     }
     ++map.input_count;
   }
-  for (; map.output_count < kOutputs; ++map.output_count) add_operand([](int64_t) { return 0; });
+  for (; map.output_count < pass.outputs; ++map.output_count)
+    add_operand([](int64_t) { return 0; });
   map.coalesce();
   cpu::run(&map, 1);
   for (int i = map.input_count; i < map.operand_count(); ++i) arrays[i].show("each", "output");
@@ -130,13 +142,14 @@ void run_map(DType dtype, Arrangement arrangement, const math::Form& form,
 
 template <class... Pass>
 void run_maps(DType dtype, math::List<Pass...>) {
+  static constexpr PassShape kPasses[] = {shape_of<Pass>(math::EachSource<Pass>{})...};
   for (const Arrangement arrangement : {kDense, kSpecial, kTransposed, kBroadcast}) {
     for (const math::Form& form : kForms) {
-      ((current_case = "pass " + std::to_string(math::kPassId<Pass>) + ", " +
-                       kArrangements[arrangement] + ", form " + std::to_string(form.kind),
-        run_map<Pass>(dtype, arrangement, form,
-                      std::make_index_sequence<std::size(Pass::kSources)>())),
-       ...);
+      for (const PassShape& pass : kPasses) {
+        current_case = "pass " + std::to_string(pass.id) + ", " + kArrangements[arrangement] +
+                       ", form " + std::to_string(form.kind);
+        run_map(pass, dtype, arrangement, form);
+      }
     }
   }
 }
