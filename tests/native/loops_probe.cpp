@@ -74,11 +74,15 @@ void show_integers(const std::vector<Integer>& integers, const char* name) {
 
 DType working(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
 
-// Later arguments are larger, so that a `low` is below its `high`.
-double argument_for(math::Source source, bool with_specials) {
+// Later arguments are larger, so that a `low` is below its `high`. A negative scale or
+// concentration counts as special: outside its domain, a polynomial has no digits to compare.
+double argument_for(math::Source source, const math::Form& form, bool with_specials) {
   constexpr double kSpecials[] = {0, -0.0, kInfinity, -kInfinity, math::kNaN<double>, 1e-40, 3e38};
   if (with_specials && uniform(0, 50) < 1) return kSpecials[int(uniform(0, std::size(kSpecials)))];
-  if (source.role == math::Source::kGradient || source.index == 0) return uniform(-1, 3);
+  const bool is_positive =
+      source.is_positive() && form.kind == math::Form::kPlain && !with_specials;
+  if (source.role == math::Source::kGradient || source.index == 0)
+    return uniform(is_positive ? 0 : -1, 3);
   return uniform(0.2, 0.6) + 0.5 * (source.index - 1);
 }
 
@@ -125,7 +129,7 @@ void run_map(const PassShape& pass, DType dtype, Arrangement arrangement, const 
   for (int input = 0; input < pass.inputs; ++input) {
     const math::Source source = pass.sources[input];
     Operand& operand =
-        add_operand([&](int64_t) { return argument_for(source, arrangement == kSpecial); });
+        add_operand([&](int64_t) { return argument_for(source, form, arrangement == kSpecial); });
     map.derive(operand, source, form);
     if (source.role == math::Source::kNoise) {
       operand = {nullptr, dtype, {}, true, 0, {1, kColumns}};
