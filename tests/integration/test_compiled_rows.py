@@ -101,7 +101,8 @@ def test_one_program_scores_any_last_layer(compiler):
 
 
 def layer_calls(classes):
-    learned = torch.randn(3, 4), torch.randn(classes, 4), torch.randn(classes), torch.rand(3, 1)
+    scale = torch.rand(3, 1, dtype=torch.float64)
+    learned = torch.randn(3, 4), torch.randn(classes, 4), torch.randn(classes), scale
     rest = torch.tensor([0, 1, 2]), torch.tensor([True, False, True]), 2.0, torch.float32
     *results, _, masses = ops.linear_scores(*learned, *rest, False)
     return [
